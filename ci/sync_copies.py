@@ -1,0 +1,37 @@
+"""Rewrites each package's copies of the shared run-time code."""
+
+from pathlib import Path
+
+from .layout import PACKAGES, ROOT, source_folder
+
+SOURCE = ROOT / "shared" / "src" / "kernel_shared" / "copied"
+CARRIED_BY = {
+    "_device.py": PACKAGES,
+    "_dispatch.py": PACKAGES,
+    "_arguments.py": PACKAGES,
+    "_overlap.py": ("fused_softmax", "rotary"),
+}
+
+
+def expected_copies() -> dict[Path, str]:
+    """The path of every copy, and the text that it should hold."""
+    return {
+        source_folder(package) / name: (
+            f"# A copy of {(SOURCE / name).relative_to(ROOT).as_posix()}. Edit that file and run `nox -s sync`.\n"
+            + (SOURCE / name).read_text()
+        )
+        for name, packages in CARRIED_BY.items()
+        for package in packages
+    }
+
+
+def main() -> None:
+    for path, text in expected_copies().items():
+        if not path.exists() or path.read_text() != text:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text)
+            print(f"Wrote {path.relative_to(ROOT)}")
+
+
+if __name__ == "__main__":
+    main()

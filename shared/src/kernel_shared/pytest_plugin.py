@@ -1,0 +1,64 @@
+"""Runs the same tests on a GPU if there is one, and under Triton's interpreter if not.
+
+Markers: `gpu` for a test that needs a real GPU, such as one at full size. Fixtures: `device` and `backend`.
+"""
+
+import os
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+ON_GPU = torch.cuda.is_available()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than interpret, if there is no GPU")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("filterwarnings", "ignore:.*deterministic.*:UserWarning")
+    if ON_GPU:
+        os.environ["TRITON_INTERPRET"] = "0"
+        return
+    if config.getoption("--require-gpu"):
+        raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
+    # Triton reads this when it is first imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+    from . import interpreter
+
+    interpreter.install()
+
+
+def pytest_report_header() -> str:
+    import triton
+
+    where = torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter (no GPU)"
+    return f"kernels run on: {where}; torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if not ON_GPU and item.get_closest_marker("gpu"):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def device() -> torch.device:
+    return torch.device("cuda", torch.cuda.current_device()) if ON_GPU else torch.device("cpu")
+
+
+@pytest.fixture(params=["triton", "reference"])
+def backend(request: pytest.FixtureRequest) -> str:
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seeded_with_poisoned_memory() -> Iterator[None]:
+    torch.manual_seed(0)
+    # In this mode `torch.empty` fills with NaN, or the largest integer, so an unwritten element cannot pass by luck.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+    if ON_GPU:
+        torch.cuda.empty_cache()  # Parallel workers share the card.

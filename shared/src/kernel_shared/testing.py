@@ -1,0 +1,113 @@
+"""Helpers for the promises that every package makes."""
+
+import contextlib
+import importlib
+import shutil
+import sys
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def output_and_grads(
+    function: Callable[..., torch.Tensor], inputs: Sequence[torch.Tensor], grad_output: torch.Tensor
+) -> list[torch.Tensor]:
+    """`function(*inputs)`, followed by the gradient of each input. The inputs keep their strides."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = function(*leaves)
+    return [output.detach(), *torch.autograd.grad(output, leaves, grad_output.to(output.dtype))]
+
+
+def assert_same_bits(actual: Any, expected: Any) -> None:
+    """Compare two tensors, or two nests of tensors, bit for bit."""
+    for index, (got, wanted) in enumerate(zip(tree_leaves(actual), tree_leaves(expected), strict=True)):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True, msg=lambda why, i=index: f"[{i}] {why}")  # type: ignore[misc]
+
+
+def spread_out(tensor: torch.Tensor, axis: int, stride: int = 1 << 30) -> torch.Tensor:
+    """A copy of `tensor` whose slices along `axis` lie `stride` elements apart, to overflow 32-bit offsets.
+
+    The memory in between is never touched, so on the CPU it costs nothing.
+    """
+    strides = list(tensor.select(axis, 0).clone(memory_format=torch.contiguous_format).stride())
+    strides.insert(axis % tensor.ndim, stride)
+    elements = (tensor.shape[axis] - 1) * stride + tensor.select(axis, 0).numel()
+    storage = torch.UntypedStorage(elements * tensor.itemsize, device=tensor.device)
+    return tensor.new_empty(0).set_(storage, 0, tensor.shape, strides).copy_(tensor)
+
+
+def scrambled(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of `tensor` with its axes reversed in memory, gaps between its elements, and a misaligned start."""
+    buffer = tensor.new_empty((*reversed(tensor.shape), 3))
+    return buffer[..., 1].permute(*reversed(range(tensor.ndim))).copy_(tensor)
+
+
+def captured(call: Callable[[], Any]) -> tuple[torch.cuda.CUDAGraph, Any]:
+    """Capture `call` in a CUDA graph, which fails if it synchronises. Each replay rewrites the returned result."""
+    warm_up = torch.cuda.Stream()
+    warm_up.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(warm_up):
+        call()
+    torch.cuda.current_stream().wait_stream(warm_up)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
+
+
+def on_side_stream(call: Callable[..., Any], *inputs: torch.Tensor) -> Any:
+    """Call on a new stream with inputs that arrive late, so that a launch on any other stream reads them too soon."""
+    late_inputs = [torch.zeros_like(tensor) for tensor in inputs]
+    call(*late_inputs)  # Compiling would outlast the delay.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        for late, tensor in zip(late_inputs, inputs, strict=True):
+            late.copy_(tensor)
+        result = call(*late_inputs)
+    torch.cuda.synchronize()
+    return result
+
+
+def peak_bytes(call: Callable[[], object]) -> int:
+    """The most GPU memory that `call` holds at once, beyond what was allocated before it."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    call()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """`torch.compile` with one graph and dynamic shapes. On the CPU it skips Inductor, which needs a C++ compiler."""
+    torch.compiler.reset()
+    backend = "inductor" if torch.cuda.is_available() else "aot_eager"
+    return torch.compile(function, fullgraph=True, dynamic=True, backend=backend, **options)
+
+
+@contextlib.contextmanager
+def recorded_compiles() -> Iterator[list[str]]:
+    """Collect the name of each kernel variant that this process has not used before. GPU only."""
+    import triton
+
+    names: list[str] = []
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_post_compile_hook = lambda *, fn, **_: names.append(fn.name)
+        yield names
+
+
+def vendored(package: ModuleType, folder: Path) -> ModuleType:
+    """Copy a package's source under a new parent package and a new name, and import that copy."""
+    parent = folder / f"host_{uuid.uuid4().hex}"
+    shutil.copytree(package.__path__[0], parent / "renamed", ignore=shutil.ignore_patterns("__pycache__"))
+    (parent / "__init__.py").touch()
+    sys.path.insert(0, str(folder))
+    try:
+        importlib.invalidate_caches()
+        return importlib.import_module(f"{parent.name}.renamed")
+    finally:
+        sys.path.remove(str(folder))
