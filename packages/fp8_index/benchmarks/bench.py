@@ -1,0 +1,67 @@
+"""Times the scoring beside lmdeploy's and DeepGEMM's. Times are in ms unless the name says otherwise."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import workloads
+from workloads import HEAD_SIZE, PAGE_SIZE, Comparable, Workload, ours
+
+from kernel_shared import benchmark, gpu_ms, host_us
+from kernel_shared.measure import Case
+from kernel_shared.peers import lmdeploy_kernels
+from kernel_shared.timing import replay_ms
+
+
+def lmdeploy(workload: Workload) -> Callable[[], Any]:
+    return workload.bind(lmdeploy_kernels("ds_index").fp8_index)
+
+
+def deep_gemm_paged(workload: Workload) -> Callable[[], Any]:
+    """Its schedule is made outside the timed call, since an engine shares one between all layers."""
+    import deep_gemm
+
+    inputs = workload.inputs()
+    requests = len(workload.q_lens)
+    parts = [part.view(torch.uint8).flatten(1) for part in (inputs.k_cache, inputs.k_s_cache)]
+    cache = torch.cat(parts, 1).view(-1, PAGE_SIZE, 1, HEAD_SIZE + 4)
+    q, seen = inputs.q.unflatten(0, (requests, -1)), workload.seen().view(requests, -1)
+    schedule = deep_gemm.get_paged_mqa_logits_metadata(seen, PAGE_SIZE, deep_gemm.get_num_sms())
+    arguments = (q, cache, inputs.q_s, seen, inputs.block_offset, schedule, max(workload.k_lens))
+    return partial(deep_gemm.fp8_paged_mqa_logits, *arguments, clean_logits=False)
+
+
+def deep_gemm_flat(workload: Workload) -> Callable[[], Any]:
+    """Its prefill reads flat keys. They are gathered from the one request's pages outside the timed call."""
+    import deep_gemm
+
+    inputs = workload.inputs()
+    pages = inputs.block_offset[0].long()
+    keys = (inputs.k_cache[pages].flatten(0, 1), inputs.k_s_cache[pages].flatten())
+    seen = workload.seen()
+    return partial(
+        deep_gemm.fp8_mqa_logits, inputs.q, keys, inputs.q_s, torch.zeros_like(seen), seen, clean_logits=False
+    )
+
+
+def cases() -> list[Case]:
+    result = []
+    runs: list[tuple[Workload, Callable[[Workload], Callable[[], Any]], Callable[[Callable[[], Any]], float]]] = [
+        (workloads.DECODE, deep_gemm_paged, gpu_ms),
+        (workloads.SHORT_DECODE, deep_gemm_paged, gpu_ms),
+        (workloads.TWO_QUERIES, deep_gemm_paged, gpu_ms),
+        (workloads.SINGLE, deep_gemm_paged, replay_ms),
+        (workloads.LONG_PREFILL, deep_gemm_flat, gpu_ms),
+        (workloads.SQUARE_PREFILL, deep_gemm_flat, gpu_ms),
+        (workloads.SMALL, deep_gemm_paged, host_us),
+    ]
+    for workload, deep_gemm, timer in runs:
+        for name, prepare in ((benchmark.OURS, ours), ("lmdeploy", lmdeploy), ("DeepGEMM", deep_gemm)):
+            result.append(Case(workload.name, name, partial(Comparable, prepare, workload), timer, compare=True))
+    return result
+
+
+if __name__ == "__main__":
+    benchmark.main(cases(), Path(__file__).parent / "results")
