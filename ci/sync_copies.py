@@ -5,11 +5,15 @@ from pathlib import Path
 from .layout import PACKAGES, ROOT, source_folder
 
 SOURCE = ROOT / "shared" / "src" / "kernel_shared" / "copied"
+_ATTENTION = ("forgetting_attn", "padded_attn")
 CARRIED_BY = {
     "_device.py": PACKAGES,
     "_dispatch.py": PACKAGES,
     "_arguments.py": PACKAGES,
     "_overlap.py": ("fused_softmax", "rotary"),
+    "_heads.py": _ATTENTION,
+    "_views.py": _ATTENTION,
+    "_kernels/tiles.py": _ATTENTION,
 }
 
 

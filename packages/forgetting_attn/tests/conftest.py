@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from forgetting_attn import parallel_forgetting_attn, reference
+from kernel_shared import assert_close
+from kernel_shared.testing import output_and_grads
+
+
+@pytest.fixture
+def make_inputs(device):
+    def make(batch=1, keys=150, heads=(2, 1), sizes=(64, 64), dtype=torch.float16, queries=None, gates=(-0.02, 0)):
+        shapes = [
+            (keys if queries is None else queries, heads[0], sizes[0]),
+            (keys, heads[1], sizes[0]),
+            (keys, heads[1], sizes[1]),
+        ]
+        q, k, v = (torch.randn(batch, *shape, device=device).to(dtype) for shape in shapes)
+        return q, k, v, torch.empty(batch, keys, heads[0], device=device).uniform_(*gates)
+
+    return make
+
+
+@pytest.fixture
+def check():
+    """Compare the kernel's output and four gradients with the reference's in float64, and return them."""
+
+    def compare(inputs, rms=None, atol=0.0, **options):
+        q, _, v, _ = inputs
+        grad = torch.randn(*q.shape[:3], v.shape[3], device=q.device).to(q.dtype)
+        actual = output_and_grads(lambda *x: parallel_forgetting_attn(*x, **options, backend="triton"), inputs, grad)
+        exact = [x.double() for x in inputs]
+        expected = output_and_grads(lambda *x: reference.parallel_forgetting_attn(*x, **options), exact, grad)
+        # The gate gradient is a sum of rounded terms that mostly cancel, whatever its own dtype.
+        step = {torch.float16: 2**-10, torch.bfloat16: 2**-7, torch.float32: 2**-18}[q.dtype]
+        for name, got, wanted, budget in zip(
+            ("out", "dq", "dk", "dv", "dg"), actual, expected, rms or [step] * 4 + [2 * step], strict=True
+        ):
+            assert_close(got, wanted, rms=budget, atol=atol, name=name)
+        return actual
+
+    return compare

@@ -1,0 +1,157 @@
+"""Outputs and gradients over shapes, dtypes and layouts."""
+
+import itertools
+
+import pytest
+import torch
+
+from forgetting_attn import _tuning, parallel_forgetting_attn, reference
+from kernel_shared import assert_close
+from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, scrambled, spread_out
+
+gpu = pytest.mark.gpu
+REQUIRED_RMS = [0.004, 0.005, 0.005, 0.005, 0.005]
+
+
+def test_the_reference_follows_the_formula(make_inputs):
+    q, k, v, g = make_inputs(2, 9, (4, 2), (3, 5), torch.float64, queries=6, gates=(-1, 0.5))
+    actual = reference.parallel_forgetting_attn(q, k, v, g.double(), 0.7, window_size=4)
+    for batch, row, head in itertools.product(range(2), range(6), range(4)):
+        i = row + 3
+        seen = range(i - 3, i + 1)
+        logits = [
+            0.7 * q[batch, row, head] @ k[batch, j, head // 2] + g[batch, j + 1 : i + 1, head].double().sum()
+            for j in seen
+        ]
+        assert_close(actual[batch, row, head], torch.stack(logits).softmax(0) @ v[batch, i - 3 : i + 1, head // 2])
+
+
+@pytest.mark.parametrize(
+    ("batch", "tokens", "k_heads", "q_heads", "size", "scale"),
+    [
+        (1, 63, 1, 1, 64, 1.0),
+        (3, 111, 2, 2, 100, 1.0),
+        pytest.param(3, 1024, 2, 8, 60, 0.1, marks=gpu),
+        pytest.param(3, 1024, 2, 8, 128, 0.1, marks=gpu),
+        pytest.param(4, 2048, 2, 8, 64, 0.1, marks=gpu),
+    ],
+)
+def test_required_accuracy(make_inputs, check, batch, tokens, k_heads, q_heads, size, scale):
+    q, k, v, g = make_inputs(batch, tokens, (q_heads, k_heads), (size, size), gates=(-0.1, -0.01))
+    check((q, k, v, g.half()), REQUIRED_RMS, scale=scale)
+
+
+@pytest.mark.parametrize(
+    ("k_heads", "q_heads", "size", "boundaries"),
+    [
+        (2, 2, 64, [0, 15]),
+        pytest.param(2, 8, 64, [0, 256, 500, 1000], marks=gpu),
+        pytest.param(2, 2, 100, [0, 15, 100, 300, 1200, 2000], marks=gpu),
+    ],
+)
+def test_required_accuracy_when_packed(device, make_inputs, check, k_heads, q_heads, size, boundaries):
+    q, k, v, g = make_inputs(1, boundaries[-1], (q_heads, k_heads), (size, size), gates=(-0.1, -0.01))
+    check((q, k, v, g.half()), REQUIRED_RMS, cu_seqlens=torch.tensor(boundaries, device=device))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes"),
+    [(torch.float16, (1, 3)), (torch.bfloat16, (72, 32)), (torch.float16, (32, 256)), (torch.float32, (24, 40))],
+)
+def test_head_sizes(make_inputs, check, dtype, sizes):
+    check(make_inputs(2, 140, (1, 1), sizes, dtype))
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1])
+def test_scales(make_inputs, check, scale):
+    check(make_inputs(keys=140, dtype=torch.bfloat16), scale=scale)
+
+
+@gpu
+@pytest.mark.parametrize(("heads", "size"), [((2, 2), 64), ((2, 2), 128), ((4, 1), 128)])
+@pytest.mark.parametrize("gates", [(-0.001, 0), (-0.1, -0.01)])
+def test_full_size(make_inputs, check, heads, size, gates):
+    check(make_inputs(1, 4099, heads, (size, size), torch.bfloat16, gates=gates))
+
+
+TABLES = {
+    "hopper": (_tuning.HOPPER_FORWARD, _tuning.HOPPER_GRAD_QUERIES, _tuning.HOPPER_GRAD_KEYS),
+    "portable": (_tuning.PORTABLE,) * 3,
+    "float32": (_tuning.FLOAT32,) * 3,
+}
+
+
+@pytest.mark.parametrize("width", [64, 128, 256])
+@pytest.mark.parametrize("name", TABLES)
+def test_every_tile_row(device, make_inputs, check, monkeypatch, name, width):
+    if name == "hopper" and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("these rows need Hopper's shared memory")
+    for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
+        monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
+    dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
+    check(make_inputs(1, keys, (1, 1), (width, width), dtype), window_size=330)
+
+
+def test_any_strides(make_inputs, check):
+    check([scrambled(x) for x in make_inputs(2, 140, sizes=(16, 16))])
+
+
+def test_views_of_a_fused_projection_and_transposed_heads(device, make_inputs, check):
+    q, k, v = torch.randn(1, 270, 4, 64, device=device).half().split([2, 1, 1], 2)
+    g = make_inputs(keys=270)[3]
+    check((q, k, v, g))
+    check((q.transpose(1, 2).contiguous().transpose(1, 2), k.expand(1, 270, 2, 64), v.expand(1, 270, 2, 64), g))
+
+
+@pytest.mark.parametrize("axis", range(3))
+def test_offsets_beyond_int32(make_inputs, axis):
+    inputs = list(make_inputs(3, 3, (3, 3)))
+    inputs[3] = inputs[3].half()
+    expected = output_and_grads(parallel_forgetting_attn, inputs, inputs[0])
+    for index in (axis, 3):
+        far = [spread_out(x, axis) if i == index else x for i, x in enumerate(inputs)]
+        assert_same_bits(output_and_grads(parallel_forgetting_attn, far, inputs[0]), expected)
+        del far
+
+
+@gpu
+def test_more_than_2_31_elements(device, make_inputs):
+    q, k, v, g = make_inputs(1, 128, (32, 1), (128, 128), torch.bfloat16)
+    batch = 2**31 // q.numel() + 1
+    out = parallel_forgetting_attn(*(x.expand(batch, *x.shape[1:]) for x in (q, k, v, g)))
+    assert_close(out[-1:], reference.parallel_forgetting_attn(q.double(), k.double(), v.double(), g))
+
+
+@gpu
+def test_batch_times_heads_above_65535(make_inputs, check):
+    check(make_inputs(2048, 1, (32, 32)), atol=1e-5)
+
+
+@pytest.mark.parametrize("shape", [{"batch": 0}, {"keys": 0}, {"queries": 0}, {"heads": (0, 0)}, {"heads": (0, 2)}])
+def test_empty(make_inputs, check, shape):
+    check(make_inputs(**shape))
+
+
+def test_inputs_are_unchanged_and_results_repeat(device, make_inputs):
+    inputs = make_inputs(keys=2000 if device.type == "cuda" else 130, gates=(-0.2, 0))
+    grad = torch.randn_like(inputs[0])
+    before = [x.clone() for x in (*inputs, grad)]
+    first = output_and_grads(parallel_forgetting_attn, inputs, grad)
+    for _ in range(20 if device.type == "cuda" else 1):
+        assert_same_bits(output_and_grads(parallel_forgetting_attn, inputs, grad), first)
+    assert_same_bits([*inputs, grad], before)
+
+
+def test_expanded_incoming_gradient(make_inputs):
+    inputs = make_inputs(keys=20)
+    ones = inputs[0].new_ones(()).expand_as(inputs[0])
+    assert_same_bits(*(output_and_grads(parallel_forgetting_attn, inputs, grad) for grad in (ones, ones.contiguous())))
+
+
+@gpu
+def test_memory_is_linear_in_the_length(make_inputs):
+    def peak(tokens):
+        inputs = make_inputs(1, tokens, (2, 2), dtype=torch.bfloat16, gates=(-0.001, 0))
+        return peak_bytes(lambda: output_and_grads(parallel_forgetting_attn, inputs, inputs[0]))
+
+    assert peak(81920) <= 10.5 * peak(8192)
