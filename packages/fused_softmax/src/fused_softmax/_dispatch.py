@@ -1,0 +1,76 @@
+# A copy of shared/src/kernel_shared/copied/_dispatch.py. Edit that file and run `nox -s sync`.
+"""Decides how a call runs: which backend, and whether PyTorch must see it as an operator."""
+
+import importlib.util
+import os
+import re
+import zlib
+from typing import Literal, TypeAlias
+
+import torch
+
+Backend: TypeAlias = Literal["triton", "reference"] | None
+
+
+def _namespace(package: str) -> str:
+    if re.fullmatch(r"[A-Za-z]\w*", package, re.ASCII):
+        return package
+    # The checksum keeps `a.b_c` and `a_b.c` apart.
+    return f"vendored_{re.sub(r'[^A-Za-z0-9]', '_', package)}_{zlib.crc32(package.encode()):08x}"
+
+
+def _triton_installed() -> bool:
+    try:
+        return importlib.util.find_spec("triton") is not None
+    except ImportError:
+        return False
+
+
+# A second operator of the same name would silently replace the first, so each copy of a package gets its own names.
+OP_NAMESPACE = _namespace(__name__.rpartition(".")[0])
+_TRITON_INSTALLED = _triton_installed()
+
+
+def _interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "0").lower() in ("1", "true", "on", "yes", "y")
+
+
+def uses_triton(backend: Backend, device: torch.device) -> bool:
+    """Resolve the `backend` argument for tensors on `device`. A GPU call never falls back to the reference."""
+    if backend == "reference":
+        return False
+    if backend is not None and backend != "triton":
+        raise ValueError(f"backend must be 'triton', 'reference' or None, got {backend!r}")
+    kind = device.type
+    if kind != "cuda" and not (kind == "cpu" and _interpreting()):
+        if backend is None and kind in ("cpu", "meta"):
+            return False
+        raise ValueError(
+            f"backend 'triton' needs CUDA tensors, or CPU tensors and TRITON_INTERPRET=1, got tensors on {device}; "
+            "backend='reference' runs on any device"
+        )
+    if not _TRITON_INSTALLED:
+        raise ImportError(
+            "backend 'triton' needs Triton, which is not installed; install it or pass backend='reference'"
+        )
+    return True
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    """Whether something is recording or intercepting operators, and so would miss a direct launch."""
+    return (
+        torch.compiler.is_compiling()
+        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
+
+
+def needs_grad(*tensors: torch.Tensor | None) -> bool:
+    """Whether the call must go through autograd. Forward mode counts, so that it is refused rather than dropped."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return torch.autograd.forward_ad._current_level >= 0

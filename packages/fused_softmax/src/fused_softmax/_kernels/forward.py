@@ -1,0 +1,211 @@
+"""output = softmax(scale * input + biases) over the visible positions of each row.
+
+A program of `forward_kernel` owns BLOCK_ROWS whole rows at each step of its walk, and keeps in registers any bias
+that the steps share. A program of `streamed_forward_kernel` owns one row, and reads it twice. Both write an element
+only after their last read of it, so the output may be the input.
+"""
+
+import triton
+import triton.language as tl
+
+from .tiles import finish_issuing_loads, load, locate, store, visibility
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    # One instruction, where `tl.exp` spends several more on subnormal results.
+    return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def _scaled(x: tl.tensor, scale: tl.tensor | None) -> tl.tensor:
+    if scale is not None:
+        x = (x.to(tl.float32) * scale).to(x.dtype)
+    return x
+
+
+@triton.jit
+def _plus(logits: tl.tensor, bias: tl.tensor) -> tl.tensor:
+    """The sum in the dtype that PyTorch would give it."""
+    total = logits.to(tl.float32) + bias.to(tl.float32)
+    if logits.dtype == bias.dtype:
+        total = total.to(logits.dtype)
+    return total
+
+
+@triton.jit
+def _load_chunks(
+    operand: tl.tuple, tile: tl.tuple, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+) -> tl.tuple:
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        chunks += (load(operand, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
+    return chunks
+
+
+@triton.jit
+def _visible_chunks(
+    mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+) -> tl.tuple:
+    chunks: tl.tuple = ()
+    for chunk in tl.static_range(CHUNKS):
+        chunks += (visibility(mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
+    return chunks
+
+
+@triton.jit
+def _with_hidden_values(
+    results: tl.tuple,
+    mask: tl.tuple,
+    tile: tl.tuple,
+    step: tl.tensor,
+    width: tl.tensor,
+    CHUNKS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+) -> tl.tuple:
+    """Set hidden positions to 0, and wholly hidden rows to 1 / width. Reading the mask again saves registers."""
+    visible = _visible_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
+    seen = visible[0]
+    for chunk in tl.static_range(1, CHUNKS):
+        seen |= visible[chunk]
+    mended: tl.tuple = ()
+    hidden_value = _hidden_value(seen, width)
+    for chunk in tl.static_range(CHUNKS):
+        mended += (tl.where(visible[chunk], results[chunk], hidden_value),)
+    return mended
+
+
+@triton.jit
+def _hidden_value(seen: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.where(tl.max(seen.to(tl.int32), 1, keep_dims=True) == 0, 1.0 / width, 0.0)
+
+
+@triton.jit
+def _plus_bias(
+    logits: tl.tensor,
+    bias: tl.tuple,
+    held: tl.tensor,
+    tile: tl.tuple,
+    step: tl.tensor,
+    start: tl.tensor,
+    RAGGED: tl.constexpr,
+) -> tl.tensor:
+    if bias.held:
+        values = held
+    else:
+        values = load(bias, tile, step, start, RAGGED)
+    return _plus(logits, values)
+
+
+@triton.jit
+def forward_kernel(
+    input: tl.tuple,
+    output: tl.tuple,
+    mask: tl.tuple | None,
+    first_bias: tl.tuple | None,
+    second_bias: tl.tuple | None,
+    scale: tl.tensor | None,
+    extents: tl.tuple,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    VECTOR: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    tile, width, _walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
+    # The compiler drops these loads for a bias that changes along the walk.
+    if first_bias is not None:
+        first_held = _load_chunks(first_bias, tile, first_step, CHUNKS, BLOCK_COLUMNS)
+    if second_bias is not None:
+        second_held = _load_chunks(second_bias, tile, first_step, CHUNKS, BLOCK_COLUMNS)
+
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        # Logits. The chunks are combined within each thread first, so that a row takes one reduction across threads.
+        inputs = _load_chunks(input, tile, step, CHUNKS, BLOCK_COLUMNS)
+        visible = _visible_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
+        finish_issuing_loads()
+        logits: tl.tuple = ()
+        for chunk in tl.static_range(CHUNKS):
+            x = _scaled(inputs[chunk], scale)
+            if first_bias is not None:
+                x = _plus_bias(x, first_bias, first_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1)
+            if second_bias is not None:
+                x = _plus_bias(
+                    x, second_bias, second_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1
+                )
+            logits += (tl.where(visible[chunk], x.to(tl.float32), float("-inf")),)
+        peaks = logits[0]
+        for chunk in tl.static_range(1, CHUNKS):
+            peaks = tl.maximum(peaks, logits[chunk])
+        peak = tl.max(peaks, 1, keep_dims=True)
+
+        # Weights.
+        weights: tl.tuple = ()
+        for chunk in tl.static_range(CHUNKS):
+            weights += (_exp(logits[chunk] - peak),)
+        totals = weights[0]
+        for chunk in tl.static_range(1, CHUNKS):
+            totals += weights[chunk]
+        inverse = 1.0 / tl.sum(totals, 1, keep_dims=True)
+        results: tl.tuple = ()
+        for chunk in tl.static_range(CHUNKS):
+            results += (weights[chunk] * inverse,)
+
+        # Hidden positions are already 0, unless the row's total is NaN: it is wholly hidden, or holds NaN or inf.
+        if mask is not None:
+            _outer, _rows, live, _columns, _width = tile
+            if tl.max(tl.max((live & (inverse != inverse)).to(tl.int32), 1), 0) != 0:
+                results = _with_hidden_values(results, mask, tile, step, width, CHUNKS, BLOCK_COLUMNS)
+        for chunk in tl.static_range(CHUNKS):
+            store(output, results[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1)
+
+
+@triton.jit
+def _streamed_logits(
+    input: tl.tuple,
+    mask: tl.tuple | None,
+    first_bias: tl.tuple | None,
+    second_bias: tl.tuple | None,
+    scale: tl.tensor | None,
+    tile: tl.tuple,
+    start: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    x = _scaled(load(input, tile, 0, start, True), scale)
+    if first_bias is not None:
+        x = _plus(x, load(first_bias, tile, 0, start, True))
+    if second_bias is not None:
+        x = _plus(x, load(second_bias, tile, 0, start, True))
+    visible = visibility(mask, tile, 0, start, True)
+    return tl.where(visible, x.to(tl.float32), float("-inf")), visible
+
+
+@triton.jit
+def streamed_forward_kernel(
+    input: tl.tuple,
+    output: tl.tuple,
+    mask: tl.tuple | None,
+    first_bias: tl.tuple | None,
+    second_bias: tl.tuple | None,
+    scale: tl.tensor | None,
+    extents: tl.tuple,
+    BLOCK_COLUMNS: tl.constexpr,
+    VECTOR: tl.constexpr,
+) -> None:
+    tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
+    peak = tl.full((1, 1), float("-inf"), tl.float32)
+    totals = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
+    seen = tl.zeros((1, BLOCK_COLUMNS), tl.int32)
+    for start in range(0, width, BLOCK_COLUMNS):
+        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start)
+        new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+        # While all logits so far are -inf, subtracting their peak would give NaN.
+        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+        totals = totals * _exp(peak - shift) + _exp(logits - shift)
+        seen |= visible.to(tl.int32)
+        peak = new_peak
+
+    inverse = 1.0 / tl.sum(totals, 1, keep_dims=True)
+    hidden_value = _hidden_value(seen, width)
+    for start in range(0, width, BLOCK_COLUMNS):
+        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start)
+        store(output, tl.where(visible, _exp(logits - peak) * inverse, hidden_value), tile, 0, start, True)

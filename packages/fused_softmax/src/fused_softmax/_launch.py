@@ -1,0 +1,145 @@
+"""Allocation and launch."""
+
+import functools
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from . import _tuning
+from ._device import device_info, on_device
+from ._kernels.backward import backward_kernel, streamed_backward_kernel
+from ._kernels.forward import forward_kernel, streamed_forward_kernel
+from ._kernels.tiles import Extents, Operand, packed
+from ._plan import Plan, Strides, alignment, broadcast_strides, make_plan
+
+
+def forward(
+    input: Tensor, mask: Tensor | None, first_bias: Tensor | None, second_bias: Tensor | None, scale: float, out: Tensor
+) -> None:
+    """Write the softmax into `out`. The mask and the biases have the input's rank."""
+    if input.numel() == 0:
+        return
+    biases = tuple([_strides(bias) for bias in (first_bias, second_bias) if bias is not None])
+    plan = _plan_for(input, out, (mask,), biases, backward=False)
+    kernel = streamed_forward_kernel if plan.streamed else forward_kernel
+    operands = [_operand(plan, tensor) for tensor in (input, out, mask)]
+    operands += [_operand(plan, bias, holdable=True) for bias in (first_bias, second_bias)]
+    _launch(kernel, plan, input.device, operands, scale)
+
+
+def backward(
+    grad_output: Tensor,
+    output: Tensor,
+    mask: Tensor | None,
+    scale: float,
+    for_input: bool,
+    biases: list[tuple[tuple[int, ...], torch.dtype]],
+) -> list[Tensor]:
+    """The input's gradient if `for_input`, then the gradient of a bias of each given shape and dtype."""
+    grad_input = output.new_empty(output.shape) if for_input else None
+    gradients = [] if grad_input is None else [grad_input]
+    if output.numel() == 0:
+        return gradients + [output.new_zeros(shape, dtype=dtype) for shape, dtype in biases]
+
+    # The forward pass made `output`, but a saved-tensor hook may hand it back in another layout.
+    output = output.contiguous()
+    bias_strides = tuple([broadcast_strides(shape) for shape, _ in biases])
+    plan = _plan_for(output, output, (grad_output, mask), bias_strides, backward=True)
+    walked = [plan.walk.size > 1 and plan.walk.stride(strides) == 0 for strides in bias_strides]
+    walk_sums = _empty_walk_sums(plan, output) if any(walked) else None
+    # A bias that is not shared along the walk is summed from the logits' gradient, which at scale 1 is the input's.
+    needs_grad_logits = not all(walked) and (grad_input is None or scale != 1)
+    grad_logits = torch.empty_like(output) if needs_grad_logits else None
+
+    operands = [_operand(plan, tensor) for tensor in (output, grad_output, mask, grad_input, grad_logits)]
+    if plan.streamed:
+        _launch(streamed_backward_kernel, plan, output.device, operands, scale)
+    else:
+        _launch(backward_kernel, plan, output.device, [*operands, _operand(plan, walk_sums)], scale)
+
+    for (shape, dtype), is_walked in zip(biases, walked, strict=True):
+        terms = walk_sums if is_walked else grad_logits if needs_grad_logits else grad_input
+        assert terms is not None
+        gradients.append(_summed_to(terms, shape, dtype, taken=gradients))
+    return gradients
+
+
+def _plan_for(
+    source: Tensor, target: Tensor, others: tuple[Tensor | None, ...], biases: tuple[Strides, ...], backward: bool
+) -> Plan:
+    tensors = tuple([_strides(tensor) for tensor in (source, target, *others) if tensor is not None])
+    device, width = device_info(source.device), source.shape[-1]
+    vector = alignment(width, source.itemsize, *tensors[:2])
+    tiles = _tuning.select_tiles(device, width, vector, backward)
+    return make_plan(source.shape, tensors, biases, vector, tiles, device)
+
+
+def _launch(kernel: Any, plan: Plan, device: torch.device, operands: list[Operand | None], scale: float) -> None:
+    programs, extents, constants = _launch_arguments(plan)
+    with on_device(device):
+        kernel[(programs,)](
+            *operands,
+            None if scale == 1 else scale,
+            extents,
+            **constants,
+            num_warps=plan.tile.warps,
+            # Eager PyTorch rounds the scaled input before it adds a bias.
+            enable_fp_fusion=False,
+        )
+
+
+@functools.lru_cache(maxsize=1024)
+def _launch_arguments(plan: Plan) -> tuple[int, Extents, dict[str, int]]:
+    tile = plan.tile
+    sizes = (plan.walk.size, plan.steps, plan.rows.size, plan.width // tile.vector)
+    extents = Extents(tuple([packed(axis.size) for axis in plan.outer]), *map(packed, sizes))
+    constants = {"BLOCK_COLUMNS": tile.block, "VECTOR": tile.vector}
+    if not plan.streamed:
+        constants |= {"BLOCK_ROWS": tile.rows, "CHUNKS": tile.chunks, "STAGES": plan.stages}
+    return plan.programs, extents, constants
+
+
+def _strides(tensor: Tensor) -> Strides:
+    return _cached_strides(tensor.shape, tensor.stride())
+
+
+_cached_strides = functools.lru_cache(maxsize=1024)(broadcast_strides)
+
+
+def _operand(plan: Plan, tensor: Tensor | None, holdable: bool = False) -> Operand | None:
+    return None if tensor is None else Operand(tensor, *_addressing(plan, _strides(tensor), holdable))
+
+
+@functools.lru_cache(maxsize=4096)
+def _addressing(plan: Plan, strides: Strides, holdable: bool) -> tuple[Any, ...]:
+    """The fields of an `Operand` that follow its pointer."""
+    dense_rows = strides[-1] == 1 or plan.width == 1
+    vectorised = dense_rows and all(stride % plan.tile.vector == 0 for stride in strides[:-1])
+    unit = plan.tile.vector if vectorised else 1
+    step_stride, row_stride = plan.walk.stride(strides), plan.rows.stride(strides)
+    # A lone row that is spread over the threads differently from a tile would have to pass through shared memory.
+    one_row = row_stride == 0 and plan.rows.size > 1 and vectorised and plan.tile.spans_threads
+    return (
+        tuple([packed(axis.stride(strides) // unit) for axis in plan.outer]),
+        packed(step_stride // unit),
+        packed(row_stride // unit),
+        packed(strides[-1]),
+        *map(tl.constexpr, (holdable and step_stride == 0, one_row, dense_rows, unit)),
+    )
+
+
+def _empty_walk_sums(plan: Plan, output: Tensor) -> Tensor:
+    """Room for each walk's sum of the logits' gradient: the output's shape, with one entry per walk along the walk."""
+    shape = [1 if axis in plan.walk.members else size for axis, size in enumerate(output.shape)]
+    shape[plan.walk.members[-1]] = plan.walks
+    return output.new_empty(shape, dtype=torch.float32)
+
+
+def _summed_to(terms: Tensor, shape: tuple[int, ...], dtype: torch.dtype, taken: list[Tensor]) -> Tensor:
+    """Finish a bias's gradient. It never shares memory with one of the gradients in `taken`."""
+    axes = [axis for axis, size in enumerate(shape) if size != terms.shape[axis]]
+    if axes:
+        return terms.sum(axes, keepdim=True, dtype=torch.float32).to(dtype)
+    return terms.to(dtype, copy=any(terms is gradient for gradient in taken))

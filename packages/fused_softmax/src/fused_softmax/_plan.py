@@ -1,0 +1,157 @@
+"""Divides a call among programs, from shapes and strides alone.
+
+Neighbouring axes that every tensor steps through evenly count as one. One such axis supplies the rows of a tile. A
+program walks along another, over which a bias is shared, and the rest are the outer axes.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+from ._device import DeviceInfo
+from ._tuning import LONGEST_HELD_ROW, STREAMED_BLOCK, STREAMED_WARPS, Tiles
+
+Strides: TypeAlias = tuple[int, ...]
+
+_VECTOR_BYTES = 16
+_NARROWEST_BLOCK = 8
+_NARROWEST_CHUNK = 32
+_MOST_WARPS = 16
+# Walks are shortened until there are this many warps for each multiprocessor.
+_BUSY_WARPS = 16
+# Padding to this many outer axes lets all common ranks share one compiled kernel.
+_FEWEST_OUTER_AXES = 2
+
+
+class Axis(NamedTuple):
+    size: int
+    members: tuple[int, ...]
+    """The axes of the input that were merged into this one."""
+
+    def stride(self, strides: Strides) -> int:
+        return strides[self.members[-1]] if self.members else 0
+
+
+class TileShape(NamedTuple):
+    rows: int
+    chunks: int
+    block: int
+    """A row is held as `chunks` blocks of this many columns."""
+    vector: int
+    warps: int
+    spans_threads: bool
+    """Whether one row of a block is enough to give every thread a vector."""
+
+
+class Plan(NamedTuple):
+    outer: tuple[Axis, ...]
+    walk: Axis
+    rows: Axis
+    width: int
+    tile: TileShape
+    steps: int
+    """The length of one program's walk."""
+    stages: int
+
+    @property
+    def streamed(self) -> bool:
+        return self.width > LONGEST_HELD_ROW
+
+    @property
+    def walks(self) -> int:
+        """How many programs share the walked axis."""
+        return -(-self.walk.size // self.steps)
+
+    @property
+    def programs(self) -> int:
+        return math.prod(axis.size for axis in self.outer) * self.walks * -(-self.rows.size // self.tile.rows)
+
+
+_NO_AXIS = Axis(1, ())
+
+
+def broadcast_strides(shape: Sequence[int], strides: Sequence[int] | None = None) -> Strides:
+    """A tensor's strides, contiguous ones by default, with 0 on its axes of size 1."""
+    if strides is None:
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return tuple([0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)])
+
+
+def alignment(width: int, itemsize: int, *tensors: Strides) -> int:
+    """The longest vector, in elements, of which every row of these tensors holds a whole and aligned number."""
+    vector = math.gcd(width, _VECTOR_BYTES // itemsize)
+    for strides in tensors:
+        vector = math.gcd(vector, *strides[:-1]) if strides[-1] == 1 else 1
+    return vector
+
+
+@functools.lru_cache(maxsize=1024)
+def make_plan(
+    shape: tuple[int, ...],
+    tensors: tuple[Strides, ...],
+    biases: tuple[Strides, ...],
+    vector: int,
+    tiles: Tiles,
+    device: DeviceInfo,
+) -> Plan:
+    width = shape[-1]
+    tile = _tile_shape(width, vector, tiles, warp_size=64 if device.vendor == "amd" else 32)
+    axes = _merged_axes(shape, tensors + biases)
+    # The innermost axis that fills a tile keeps a tile's rows close together in memory.
+    rows = max(reversed(axes), key=lambda axis: min(axis.size, tile.rows), default=_NO_AXIS)
+    axes = [axis for axis in axes if axis is not rows]
+    walk = _NO_AXIS if width > LONGEST_HELD_ROW else _shared_axis(axes, biases)
+    outer = [axis for axis in reversed(axes) if axis is not walk]
+    outer += [_NO_AXIS] * (_FEWEST_OUTER_AXES - len(outer))
+
+    plan = Plan(tuple(outer), walk, rows, width, tile, 1, tiles.stages)
+    steps = max(1, min(tiles.most_steps, plan.programs * tile.warps // (_BUSY_WARPS * device.multiprocessors)))
+    walks = -(-walk.size // steps)
+    return plan._replace(steps=-(-walk.size // walks))
+
+
+def _merged_axes(shape: tuple[int, ...], tensors: tuple[Strides, ...]) -> list[Axis]:
+    axes: list[Axis] = []
+    for index, size in enumerate(shape[:-1]):
+        if size == 1:
+            continue
+        if axes and all(axes[-1].stride(strides) == size * strides[index] for strides in tensors):
+            axes[-1] = Axis(axes[-1].size * size, (*axes[-1].members, index))
+        else:
+            axes.append(Axis(size, (index,)))
+    return axes
+
+
+def _shared_axis(axes: list[Axis], biases: tuple[Strides, ...]) -> Axis:
+    """The longest axis over which some bias repeats."""
+    shared = [axis for axis in axes if any(axis.stride(strides) == 0 for strides in biases)]
+    return max(shared, key=lambda axis: axis.size, default=_NO_AXIS)
+
+
+def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileShape:
+    if width > LONGEST_HELD_ROW:
+        return TileShape(1, 1, STREAMED_BLOCK, vector, STREAMED_WARPS, True)
+    chunks, block = _split_row(width)
+    needed_warps = _power_of_two(-(-chunks * block // (tiles.thread_elements * warp_size)))
+    warps = max(tiles.warps, min(needed_warps, _MOST_WARPS))
+    threads = warps * warp_size
+    fitting_rows = max(1, tiles.thread_elements * threads // (chunks * block))
+    # With fewer elements than threads, two warps would hold the same element and race when writing in place.
+    rows = max(1 << (fitting_rows.bit_length() - 1), threads // block)
+    vector = min(vector, rows * block // threads)
+    return TileShape(rows, chunks, block, vector, warps, block >= threads * vector)
+
+
+def _split_row(width: int) -> tuple[int, int]:
+    """Cover a row with 5/8, 3/4 or all of a power of two, so that only the last chunk can be partly empty."""
+    whole = max(_power_of_two(width), _NARROWEST_BLOCK)
+    if whole // 8 >= _NARROWEST_CHUNK:
+        for chunks, block in ((5, whole // 8), (3, whole // 4)):
+            if width <= chunks * block:
+                return chunks, block
+    return 1, whole
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()

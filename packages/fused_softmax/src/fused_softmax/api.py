@@ -1,0 +1,40 @@
+"""The public functions."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from . import _checks, _ops, reference
+from ._dispatch import Backend, uses_triton
+
+
+def fused_softmax(
+    input: Tensor,
+    mask: Tensor | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    *,
+    scale: float = 1.0,
+    out: Tensor | None = None,
+    backend: Backend = None,
+) -> Tensor:
+    """The softmax of `scale * input + bias` over the last axis, leaving out what `mask` hides.
+
+    Args:
+        input: `[..., K]` in fp16, bf16 or fp32, with any strides. AlphaFold's is `[B, N, H, Q, K]`.
+        mask: Bool, integer or float, where zero means hidden. With the input's rank it broadcasts. With a lower rank
+            it names the leading axes and the last one, as in `[B, N, K]` or `[B, K]`.
+        bias: A tensor, or a sequence of up to two, that broadcasts to the input's shape. The product and each sum are
+            rounded as eager PyTorch rounds them: to the input's dtype, or to float32 from a bias of another dtype on.
+        scale: Multiplies the input but not the biases.
+        out: Where to write the result. `out=input` works in place, and saves memory when no gradient is needed.
+        backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
+
+    Returns:
+        `out`, or a new tensor of the input's shape and dtype. A hidden position gives exactly 0 whatever it holds,
+        except that a wholly hidden row is uniform. Neither has a gradient. Otherwise NaN and infinities behave as in
+        `torch.softmax`. Gradients flow to the input and to each bias; second derivatives need `backend="reference"`.
+    """
+    if not uses_triton(backend, _checks.device_of(input)):
+        return reference.fused_softmax(input, mask, bias, scale=scale, out=out)
+    mask, biases = _checks.checked_operands(input, mask, bias, scale, out, for_kernel=True)
+    return _ops.softmax(input, mask, biases, float(scale), out)

@@ -1,0 +1,103 @@
+"""The kernel is at home in the rest of PyTorch."""
+
+import importlib
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fused_softmax as package
+from fused_softmax import _ops, _plan, fused_softmax, reference
+from kernel_shared import assert_close, testing
+from kernel_shared.testing import assert_same_bits, output_and_grads
+
+
+def random_inputs(device, size=7):
+    x, bias = (torch.randn(count, 2, size, size, device=device, dtype=torch.bfloat16) for count in (3, 1))
+    return x, torch.rand(3, size, device=device) > 0.3, bias
+
+
+def train_step(softmax, x, mask, bias):
+    return output_and_grads(lambda x, bias: softmax(x, mask, bias), (x, bias), x)
+
+
+def test_compile_with_dynamic_shapes(device):
+    def two_biases(x, mask, bias):
+        return fused_softmax(x, mask, (bias[0], mask[:, None, None].float()), scale=0.5)
+
+    compiled = testing.compiled(two_biases)
+    for size, stance in ((7, "default"), (5, "fail_on_recompile")):
+        inputs = random_inputs(device, size)
+        with torch.compiler.set_stance(stance):
+            assert_same_bits(train_step(compiled, *inputs), train_step(two_biases, *inputs))
+
+
+def test_compile_in_place_with_a_scale_from_the_shape(device):
+    x, mask, _ = random_inputs(device)
+    expected = fused_softmax(x, mask, scale=7**-0.5)
+    testing.compiled(lambda x: fused_softmax(x, mask, scale=x.shape[-1] ** -0.5, out=x))(x)
+    assert_same_bits(x, expected)
+
+
+def test_opcheck(device):
+    x, mask, bias = random_inputs(device)
+    mask = mask[:, None, None]
+    gradients = (x, fused_softmax(x, mask), mask, 1.0, True, bias.shape, bias.dtype, x.shape, x.dtype)
+    assert set(torch.library.opcheck(_ops._backward_op, gradients).values()) == {"SUCCESS"}
+    softmax = (x.requires_grad_(), mask, bias.requires_grad_(), None, 1.0)
+    assert set(torch.library.opcheck(_ops._forward_op, softmax).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_autocast_and_checkpointing(device, reentrant):
+    x, mask, bias = random_inputs(device)
+    expected = train_step(fused_softmax, x, mask, bias)
+    with torch.autocast(device.type, torch.bfloat16):
+        output = checkpoint(fused_softmax, x.requires_grad_(), mask, bias.requires_grad_(), use_reentrant=reentrant)
+    output.backward(x.detach())
+    assert_same_bits([output, x.grad, bias.grad], expected)
+
+
+def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
+    copy = testing.vendored(package, tmp_path)
+    inputs = random_inputs(device)
+    expected = fused_softmax(*inputs)
+    both = testing.compiled(lambda *args: (copy.fused_softmax(*args), fused_softmax(*args)))
+    assert_same_bits(both(*inputs), (expected, expected))
+    launch = importlib.import_module(f"{copy.__name__}._launch")
+    monkeypatch.setattr(launch, "forward", lambda *args: args[-1].zero_())
+    assert_same_bits(both(*inputs), (expected * 0, expected))
+
+
+def test_row_lengths_share_few_tile_shapes():
+    splits = {width: _plan._split_row(width) for width in range(1, 8193)}
+    assert len(set(splits.values())) <= 23
+    assert all((chunks - 1) * block < width <= chunks * block for width, (chunks, block) in splits.items())
+
+
+@pytest.mark.gpu
+def test_graph_replay_sees_new_inputs(device):
+    x, mask, bias = inputs = random_inputs(device)
+    graph, result = testing.captured(lambda: train_step(fused_softmax, *inputs))
+    x.normal_()
+    bias.normal_()
+    mask.logical_not_()
+    graph.replay()
+    assert_same_bits(result, train_step(fused_softmax, *inputs))
+
+
+@pytest.mark.gpu
+def test_side_stream(device):
+    x, mask, bias = inputs = random_inputs(device)
+    expected = reference.fused_softmax(x.double(), mask, bias.double())
+    assert_close(testing.on_side_stream(fused_softmax, *inputs), expected, eager=reference.fused_softmax(*inputs))
+
+
+@pytest.mark.gpu
+def test_new_lengths_compile_nothing_new(device, tmp_path):
+    fresh = testing.vendored(package, tmp_path)
+    with testing.recorded_compiles() as compiles:
+        for size in range(1, 301):
+            fresh.fused_softmax(*random_inputs(device, size))
+    # Nine tile widths, each with up to four alignments.
+    assert 0 < len(compiles) <= 36
