@@ -1,0 +1,80 @@
+"""The repository's tasks. `nox --list` shows them, and arguments after `--` go to the tool that a session runs."""
+
+import sys
+from pathlib import Path
+
+import nox
+
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from ci import environment, layout
+
+# Sessions use the Python that runs nox and install nothing, so they work offline, on the torch that is already there.
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "types", "tests"]
+
+each_package = nox.parametrize("package", layout.PACKAGES, ids=layout.PACKAGES)
+
+
+def python(session: nox.Session, *arguments: str, hide_gpu: bool = False) -> None:
+    session.run(sys.executable, *arguments, env=environment.variables(hide_gpu=hide_gpu))
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style and formatting with ruff."""
+    python(session, "-m", "ruff", "check", *session.posargs)
+    python(session, "-m", "ruff", "format", "--check")
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check everything but the tests with mypy."""
+    for group in layout.typed_source_groups():
+        python(session, "-m", "mypy", *group, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("suite", layout.SUITES, ids=layout.SUITES)
+def tests(session: nox.Session, suite: str) -> None:
+    """Test on the CPU under Triton's interpreter, even if there is a GPU."""
+    python(session, "-m", "ci.run_tests", "--suite", suite, "--", *session.posargs, hide_gpu=True)
+
+
+@nox.session
+@each_package
+def gpu(session: nox.Session, package: str) -> None:
+    """Test on the GPU that ci/gpus.py names for the package. Fails on any other."""
+    python(session, "-m", "ci.run_tests", "--suite", package, "--matching-gpu", "--", *session.posargs)
+
+
+@nox.session
+def all_tests(session: nox.Session) -> None:
+    """Run every suite at once, on whatever GPU there is, or else under the interpreter."""
+    python(session, "-m", "ci.run_tests", "--", *session.posargs)
+
+
+@nox.session
+@each_package
+def benchmarks(session: nox.Session, package: str) -> None:
+    """Time the kernel beside its peers. Takes --only REGEX or --save."""
+    python(session, f"packages/{package}/benchmarks/bench.py", *session.posargs)
+
+
+@nox.session
+@each_package
+def tune(session: nox.Session, package: str) -> None:
+    """Time candidate rows for the tile tables. Takes --only REGEX."""
+    python(session, f"packages/{package}/benchmarks/tune.py", *session.posargs)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Check each kernel against its reference, and time both."""
+    python(session, "examples/demo.py", *session.posargs)
+
+
+@nox.session
+def sync(session: nox.Session) -> None:
+    """Rewrite the packages' copies of the shared run-time code."""
+    python(session, "-m", "ci.sync_copies")
