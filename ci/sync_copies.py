@@ -13,7 +13,9 @@ CARRIED_BY = {
     "_overlap.py": ("fused_softmax", "rotary"),
     "_heads.py": _ATTENTION,
     "_views.py": _ATTENTION,
+    "_pipelines.py": _ATTENTION,
     "_kernels/tiles.py": _ATTENTION,
+    **{f"_kernels/sm90/{path.name}": _ATTENTION for path in sorted(SOURCE.glob("_kernels/sm90/*.py"))},
 }
 
 

@@ -1,9 +1,15 @@
 import pytest
 import torch
 
-from forgetting_attn import parallel_forgetting_attn, reference
+from forgetting_attn import _tuning, parallel_forgetting_attn, reference
 from kernel_shared import assert_close
-from kernel_shared.testing import output_and_grads
+from kernel_shared.testing import force_family, output_and_grads
+
+
+@pytest.fixture(params=["portable", "pipelined"])
+def kernels(request, device, monkeypatch):
+    """Run the test with each family of kernels, at any length that the family can take."""
+    force_family(request.param, _tuning, device, monkeypatch)
 
 
 @pytest.fixture
@@ -21,7 +27,7 @@ def make_inputs(device):
 
 
 @pytest.fixture
-def check():
+def check(kernels):
     """Compare the kernel's output and four gradients with the reference's in float64, and return them."""
 
     def compare(inputs, rms=None, atol=0.0, **options):

@@ -91,6 +91,38 @@ def _allow_run_time_loop_bounds() -> None:
     interpreter._patch_lang_tensor = patch
 
 
+def _allow_constants_on_the_left() -> None:
+    """Python makes `CONSTANT + tensor` a constexpr that holds a tensor, which Triton 3.7 and later refuse."""
+    semantic = interpreter.interpreter_semantic
+    stock = semantic.to_tensor
+
+    def to_tensor(value: Any, check_type: bool = True) -> Any:
+        wraps_tensor = isinstance(value, tl.constexpr) and isinstance(value.value, tl.tensor)
+        return stock(value.value if wraps_tensor else value, check_type)
+
+    semantic.to_tensor = to_tensor
+
+
+def _prepare_each_module_once() -> None:
+    """The interpreter patches the whole language again at every call of a jitted helper, which takes most of its time."""
+    prepared: set[str] = set()
+    stock_launch = interpreter.GridExecutor.__call__
+
+    def launch(self: Any, *arguments: Any, **options: Any) -> None:
+        prepared.clear()
+        stock_launch(self, *arguments, **options)
+
+    def call(self: Any, *arguments: Any, **options: Any) -> Any:
+        function = self.rewrite()
+        if self.fn.__module__ not in prepared:
+            prepared.add(self.fn.__module__)
+            interpreter._patch_lang(self.fn)
+        return function(*arguments, **options)
+
+    interpreter.GridExecutor.__call__ = launch
+    interpreter.InterpretedFunction.__call__ = call
+
+
 @functools.cache
 def install() -> None:
     """Apply the corrections. Call it before the first launch; further calls do nothing."""
@@ -98,4 +130,6 @@ def install() -> None:
     _correct_casts(interpreter.InterpreterBuilder)
     _refuse_bit_pattern_sums()
     _allow_run_time_loop_bounds()
+    _allow_constants_on_the_left()
+    _prepare_each_module_once()
     np.seterr(all="ignore")  # Masked-out lanes overflow and divide by zero, as they do on a GPU.

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 ON_GPU = torch.cuda.is_available()
+# Triton reads this when it is first imported, which a conftest.py may do before any hook has run.
+os.environ["TRITON_INTERPRET"] = "0" if ON_GPU else "1"
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -20,15 +22,13 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("filterwarnings", "ignore:.*deterministic.*:UserWarning")
     if ON_GPU:
-        os.environ["TRITON_INTERPRET"] = "0"
         return
     if config.getoption("--require-gpu"):
         raise pytest.UsageError("--require-gpu was given, but torch sees no GPU")
-    # Triton reads this when it is first imported.
-    os.environ["TRITON_INTERPRET"] = "1"
-    from . import interpreter
+    from . import gluon_model, interpreter
 
     interpreter.install()
+    gluon_model.install()
 
 
 def pytest_report_header() -> str:

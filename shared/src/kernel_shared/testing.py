@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import math
 import shutil
 import sys
 import uuid
@@ -10,8 +11,21 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import pytest
 import torch
 from torch.utils._pytree import tree_leaves
+
+from .copied._device import DeviceInfo, device_info
+
+
+def force_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Make an attention package use its "portable" kernels, or its "pipelined" Hopper ones wherever they can run."""
+    monkeypatch.setattr(tuning, "SHORTEST_PIPELINED", 0 if family == "pipelined" else math.inf)
+    if family == "pipelined" and device.type == "cpu":
+        hopper = DeviceInfo("nvidia", (9, 0), shared_memory=0, multiprocessors=2)
+        monkeypatch.setattr(f"{tuning.__package__}._pipelines.device_info", lambda _: hopper)
+    elif family == "pipelined" and not device_info(device).is_hopper:
+        pytest.skip("needs a Hopper GPU")
 
 
 def output_and_grads(

@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import _tuning, _workspace
-from ._device import device_info, on_device
+from . import _pipelines, _tuning, _workspace
+from ._device import on_device
 from ._kernels.backward_keys import grad_keys_kernel
 from ._kernels.backward_queries import grad_queries_kernel
 from ._kernels.blocks import ROW_FIELDS, SUMMARY_FIELDS
 from ._kernels.forward import forward_kernel
 from ._kernels.gates import grad_gates_kernel, sum_gates_kernel
 from ._kernels.prune import bound_logits_kernel, prune_kernel
-from ._views import ceil_div, descriptors, heads_per_wave, make_spec, padded_width, view
+from ._pipelines import LAUNCH_OPTIONS, Pipeline, Setup
+from ._views import ceil_div, descriptors, heads_per_wave, make_spec, view
 from ._workspace import BLOCK
 
 _GATE_HEADS = 4
@@ -44,8 +45,8 @@ def _options(tiles: _tuning.Tiles) -> dict[str, Any]:
     return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
 
 
-def _query_tiles(problem: _Problem, tiles: _tuning.Tiles) -> int:
-    return (problem.slots - problem.first_query // BLOCK) * (BLOCK // tiles.queries)
+def _query_blocks(problem: _Problem) -> int:
+    return problem.batch_heads * (problem.slots - problem.first_query // BLOCK)
 
 
 def forward(
@@ -63,22 +64,28 @@ def forward(
     if out.numel() == 0:
         return out, sums, plan
     problem = _describe(q, k, plan, scale, window_size)
-    tiles = _tuning.select_forward(device_info(q.device), q.dtype, padded_width(max(q.shape[3], v.shape[3])))
-    query_tiles = _query_tiles(problem, tiles)
+    row = _tuning.select_forward(_pipelines.shape_of(q, k, v))
+    blocks = _query_blocks(problem)
+    arguments = (sums, plan, *problem, heads_per_wave(k, v) * problem.group)
     with on_device(q.device):
         _prepare(q, k, g, cu_seqlens, seq_start, sums, plan, problem, prune_tol)
-        forward_kernel[(problem.batch_heads * query_tiles,)](
-            *map(view, (q, k, v, out)),
-            *descriptors(tiles.tma, tiles.keys, k, v),
-            sums,
-            plan,
-            *problem,
-            query_tiles,
-            heads_per_wave(k, v) * problem.group,
-            SPEC=make_spec(tiles.queries, tiles.keys, k, v, q, out),
-            OPTIMISTIC=tiles.optimistic and q.dtype == torch.bfloat16,
-            **_options(tiles),
-        )
+        if isinstance(row, Pipeline):
+            from ._kernels.by_queries_sm90 import forward_kernel_sm90
+
+            tensors = (*_pipelines.resident_descriptors(q), *_pipelines.streamed_descriptors(row.step, k, v), view(out))
+            schedule, spec = _pipelines.new_schedule(q, blocks), make_spec(BLOCK, row.step, k, v, out)
+            for setup in _pipelines.forward_setups(row, q.dtype, gated=True):
+                kernel = forward_kernel_sm90[_pipelines.grid(q, blocks)]
+                kernel(*tensors, schedule, *arguments, spec, setup, **LAUNCH_OPTIONS)
+        else:
+            forward_kernel[(blocks * (BLOCK // row.queries),)](
+                *map(view, (q, k, v, out)),
+                *descriptors(row.tma, row.keys, k, v),
+                *arguments,
+                make_spec(row.queries, row.keys, k, v, q, out),
+                row.optimistic and q.dtype == torch.bfloat16,
+                **_options(row),
+            )
     return out, sums, plan
 
 
@@ -155,41 +162,14 @@ def backward(
         return grad_q, grad_k.zero_(), grad_v.zero_(), grad_g.zero_()
     if grad_out.stride(3) != 1:  # As from `out.sum()`. Each tile is read many times, and could not be vectorised.
         grad_out = grad_out.contiguous()
-    problem = _describe(q, k, plan, scale, window_size)
-    choice = (device_info(q.device), q.dtype, padded_width(max(q.shape[3], v.shape[3])))
+    # The forward pass made these, but a saved-tensor hook may hand them back in another layout.
+    out, sums, plan = out.contiguous(), sums.contiguous(), plan.contiguous()
+    problem, shape = _describe(q, k, plan, scale, window_size), _pipelines.shape_of(q, k, v, grad_out)
     rows = sums.new_empty((problem.batch_heads, ROW_FIELDS.value, problem.slots * BLOCK))
     with on_device(q.device):
-        tiles = _tuning.select_grad_queries(*choice)
-        query_tiles = _query_tiles(problem, tiles)
-        grad_queries_kernel[(problem.batch_heads * query_tiles,)](
-            *map(view, (q, k, v, out, grad_out, grad_q)),
-            *descriptors(tiles.tma, tiles.keys, k, v),
-            sums,
-            plan,
-            rows,
-            *problem,
-            query_tiles,
-            heads_per_wave(k, v) * problem.group,
-            SPEC=make_spec(tiles.queries, tiles.keys, k, v, q, out, grad_out, grad_q),
-            **_options(tiles),
-        )
-
-        tiles = _tuning.select_grad_keys(*choice)
-        key_tiles = problem.slots * (BLOCK // tiles.keys)
-        tile_balance = sums.new_empty((problem.batch_heads, key_tiles))
-        grad_keys_kernel[(problem.batch_heads // problem.group * key_tiles,)](
-            *map(view, (q, k, v, grad_out, grad_k, grad_v)),
-            *descriptors(tiles.tma, tiles.queries, q, grad_out),
-            sums,
-            plan,
-            rows,
-            tile_balance,
-            *problem,
-            ceil_div(heads_per_wave(q, grad_out), problem.group),
-            SPEC=make_spec(tiles.queries, tiles.keys, k, v, q, grad_out, grad_k, grad_v),
-            **_options(tiles),
-        )
-
+        _grad_queries(_tuning.select_grad_queries(shape), problem, q, k, v, out, grad_out, grad_q, (sums, plan, rows))
+        row = _tuning.select_grad_keys(shape)
+        tile_balance = _grad_keys(row, problem, q, k, v, grad_out, grad_k, grad_v, (sums, plan, rows))
         grad_gates_kernel[(q.shape[0] * problem.slots * ceil_div(problem.heads, _GATE_HEADS),)](
             (g, g.stride()),
             (grad_g, grad_g.stride()),
@@ -198,8 +178,83 @@ def backward(
             tile_balance,
             problem.heads,
             problem.slots,
-            TILES_PER_BLOCK=BLOCK // tiles.keys,
+            TILES_PER_BLOCK=tile_balance.shape[2],
             BLOCK_HEADS=_GATE_HEADS,
             enable_fp_fusion=False,
         )
     return grad_q, grad_k, grad_v, grad_g
+
+
+def _grad_queries(
+    row: _tuning.Tiles | Pipeline,
+    problem: _Problem,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    grad_out: Tensor,
+    grad_q: Tensor,
+    workspace: tuple[Tensor, Tensor, Tensor],
+) -> None:
+    arguments = (*workspace, *problem, heads_per_wave(k, v) * problem.group)
+    if isinstance(row, Pipeline):
+        from ._kernels.by_queries_sm90 import grad_queries_kernel_sm90
+
+        grad_queries_kernel_sm90[_pipelines.grid(q, _query_blocks(problem))](
+            *_pipelines.resident_descriptors(q, grad_out),
+            *_pipelines.streamed_descriptors(row.step, k, v),
+            *map(view, (out, grad_q)),
+            _pipelines.new_schedule(q),
+            *arguments,
+            make_spec(BLOCK, row.step, k, v, out, grad_q),
+            Setup(*row, gated=True),
+            **LAUNCH_OPTIONS,
+        )
+    else:
+        grad_queries_kernel[(_query_blocks(problem) * (BLOCK // row.queries),)](
+            *map(view, (q, k, v, out, grad_out, grad_q)),
+            *descriptors(row.tma, row.keys, k, v),
+            *arguments,
+            make_spec(row.queries, row.keys, k, v, q, out, grad_out, grad_q),
+            **_options(row),
+        )
+
+
+def _grad_keys(
+    row: _tuning.Tiles | Pipeline,
+    problem: _Problem,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    grad_out: Tensor,
+    grad_k: Tensor,
+    grad_v: Tensor,
+    workspace: tuple[Tensor, Tensor, Tensor],
+) -> Tensor:
+    """Returns each tile's sum of BALANCE, `[batch x head, slot, tile]`."""
+    tiles_per_block = 2 if isinstance(row, Pipeline) else BLOCK // row.keys
+    tile_balance = q.new_empty((problem.batch_heads, problem.slots, tiles_per_block), dtype=torch.float32)
+    blocks = problem.batch_heads // problem.group * problem.slots
+    arguments = (*workspace, tile_balance, *problem, ceil_div(heads_per_wave(q, grad_out), problem.group))
+    if isinstance(row, Pipeline):
+        from ._kernels.by_keys_sm90 import grad_keys_kernel_sm90
+
+        grad_keys_kernel_sm90[_pipelines.grid(q, blocks)](
+            *_pipelines.resident_descriptors(k, v),
+            *_pipelines.streamed_descriptors(row.step, q, grad_out),
+            *map(view, (grad_k, grad_v)),
+            _pipelines.new_schedule(q),
+            *arguments,
+            make_spec(row.step, BLOCK, grad_k, grad_v),
+            Setup(*row, gated=True),
+            **LAUNCH_OPTIONS,
+        )
+    else:
+        grad_keys_kernel[(blocks * tiles_per_block,)](
+            *map(view, (q, k, v, grad_out, grad_k, grad_v)),
+            *descriptors(row.tma, row.queries, q, grad_out),
+            *arguments,
+            make_spec(row.queries, row.keys, k, v, q, grad_out, grad_k, grad_v),
+            **_options(row),
+        )
+    return tile_balance

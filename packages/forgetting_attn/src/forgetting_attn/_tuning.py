@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from ._device import DeviceInfo
+from ._pipelines import Pipeline, Shape
 
 
 class Tiles(NamedTuple):
@@ -17,7 +17,12 @@ class Tiles(NamedTuple):
     """Forward pass in bf16 only: try the softmax without a running maximum first."""
 
 
-# Each table is keyed by the larger of the two padded head sizes, from 64 up.
+PIPELINED_FORWARD = {64: Pipeline(128, 4, 4, 2, optimistic=True), 128: Pipeline(128, 2, 2, 2, optimistic=True)}
+PIPELINED_GRAD_QUERIES = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(128, 2, 2, 1, 240)}
+PIPELINED_GRAD_KEYS = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(64, 4, 4, 1, 240)}
+# Below this many queries, a pipeline has no time to earn its set-up.
+SHORTEST_PIPELINED = 256
+
 HOPPER_FORWARD = {
     64: Tiles(64, 128, 4, 2, tma=True, optimistic=True),
     128: Tiles(128, 128, 8, 3, tma=True, optimistic=True),
@@ -39,18 +44,21 @@ PORTABLE = {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32
 FLOAT32 = {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 32, 8, 1), 256: Tiles(16, 16, 8, 1)}
 
 
-def select_forward(device: DeviceInfo, dtype: torch.dtype, width: int) -> Tiles:
-    return _select(HOPPER_FORWARD, device, dtype, width)
+def select_forward(shape: Shape) -> Tiles | Pipeline:
+    return _select(PIPELINED_FORWARD, HOPPER_FORWARD, shape)
 
 
-def select_grad_queries(device: DeviceInfo, dtype: torch.dtype, width: int) -> Tiles:
-    return _select(HOPPER_GRAD_QUERIES, device, dtype, width)
+def select_grad_queries(shape: Shape) -> Tiles | Pipeline:
+    return _select(PIPELINED_GRAD_QUERIES, HOPPER_GRAD_QUERIES, shape)
 
 
-def select_grad_keys(device: DeviceInfo, dtype: torch.dtype, width: int) -> Tiles:
-    return _select(HOPPER_GRAD_KEYS, device, dtype, width)
+def select_grad_keys(shape: Shape) -> Tiles | Pipeline:
+    return _select(PIPELINED_GRAD_KEYS, HOPPER_GRAD_KEYS, shape)
 
 
-def _select(hopper: dict[int, Tiles], device: DeviceInfo, dtype: torch.dtype, width: int) -> Tiles:
-    table = FLOAT32 if dtype == torch.float32 else hopper if device.is_hopper else PORTABLE
-    return table[max(width, 64)]
+def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], shape: Shape) -> Tiles | Pipeline:
+    if shape.dtype == torch.float32:
+        return FLOAT32[shape.width]
+    if shape.can_pipeline and shape.queries >= SHORTEST_PIPELINED:
+        return pipelined[shape.width]
+    return (hopper if shape.device.is_hopper else PORTABLE)[shape.width]

@@ -24,24 +24,12 @@ from .blocks import (
     field,
     load_block,
     masked_tile_key_terms,
+    query_range,
     sequence_fields,
+    total_if_block_ends,
+    totals_between,
 )
 from .tiles import LOG2_E, Head, assign_work, head_of, load_rows, load_whole_tile, store_rows
-
-
-@triton.jit
-def _total_if_block_ends(sums: Fields, stop: tl.tensor) -> tl.tensor:
-    return tl.where(tl.cast(stop, tl.int32) % BLOCK == 0, tl.load(field(sums, PREFIX) + stop - 1), 0.0)
-
-
-@triton.jit
-def _totals_between(sums: Fields, start: tl.tensor, stop: tl.tensor) -> tl.tensor:
-    """The sum of the blocks that end between two positions."""
-    total = 0.0
-    for first in range(start, stop, 128 * BLOCK):
-        ends = first + tl.arange(0, 128) * BLOCK + BLOCK - 1
-        total += tl.sum(tl.load(field(sums, PREFIX) + ends, ends < stop, 0.0))
-    return total
 
 
 @triton.jit
@@ -80,30 +68,20 @@ def _walk_queries(
 ) -> tl.tuple:
     STEP: tl.constexpr = SPEC.block_queries
     columns = start + tl.arange(0, SPEC.block_keys)
-    # The masked tiles are the diagonal block's, the one that q starts in, and those that the window or the end cuts.
-    first_query = tl.maximum(-q.origin, start)
     block_stop = (block.number + 1) * BLOCK
-    reach = tl.where(
-        block.real & (start < block.length), tl.minimum(block.length, (block.last_query_block + 1) * BLOCK), 0
-    )
-    stop = tl.minimum(reach, start + SPEC.block_keys - 1 + window)
-    head_start = first_query // STEP * STEP
-    whole_start = tl.maximum(block_stop, tl.cdiv(first_query, STEP) * STEP)
-    whole_stop = tl.maximum(whole_start, tl.minimum(reach, start + window) // STEP * STEP)
-    head_tiles = tl.cdiv(tl.maximum(tl.minimum(whole_start, stop) - head_start, 0), STEP)
-    tail_tiles = tl.cdiv(tl.maximum(stop - whole_stop, 0), STEP)
-
-    before_head = _totals_between(sums, block_stop, tl.minimum(head_start, stop))
+    head_start, head_tiles, whole_start, whole_stop, tail_tiles = query_range(block, start, q.origin, window, SPEC)
+    has_queries = head_tiles + tail_tiles + (whole_stop - whole_start) > 0
+    before_head = totals_between(sums, block_stop, tl.where(has_queries, head_start, 0), tl.arange(0, 128))
     between = before_head
-    if (whole_start > block_stop) & (head_start < whole_start) & (head_start < stop):
-        between += _total_if_block_ends(sums, whole_start)
+    if (whole_start > block_stop) & (head_tiles > 0):
+        between += total_if_block_ends(sums, whole_start)
     suffix = tl.load(field(sums, SUFFIX) + columns)
     for position in range(whole_start, whole_stop, STEP):
         rows = position + tl.arange(0, STEP)
         queries = load_whole_tile(q, q_descriptor, position, STEP, SPEC.key_size, SPEC.key_width)
         grads = load_whole_tile(grad_out, grad_descriptor, position, STEP, SPEC.value_size, SPEC.value_width)
         shift, delta = tl.load(field(row_terms, SHIFT) + rows), tl.load(field(row_terms, DELTA) + rows)
-        total = _total_if_block_ends(sums, position + STEP)
+        total = total_if_block_ends(sums, position + STEP)
         scores = tl.dot(keys, queries.T, input_precision=SPEC.precision)
         weights = tl.exp2(scores * scale + shift[None, :] + (suffix + between)[:, None])
         state = _accumulate(state, weights, values, queries, grads, delta, SPEC)
@@ -123,7 +101,7 @@ def _walk_queries(
         visible = (columns[:, None] <= rows[None, :]) & ((columns + window)[:, None] > rows[None, :])
         weights = tl.where(visible, tl.exp2(logits - tl.load(field(sums, LSE) + rows)[None, :]), 0.0)
         state = _accumulate(state, weights, values, queries, grads, tl.load(field(row_terms, DELTA) + rows), SPEC)
-        between += _total_if_block_ends(sums, position + STEP)
+        between += total_if_block_ends(sums, position + STEP)
     return state
 
 

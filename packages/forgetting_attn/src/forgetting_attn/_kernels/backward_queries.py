@@ -1,4 +1,4 @@
-"""With P the softmax weights, dS[i, j] = P[i, j] (grad_out[i].v[j] - DELTA[i]) and grad_q[i] = scale sum_j dS[i, j] k[j].
+"""With P the softmax weights, dS[i, j] = P[i, j] (grad_out[i].v[j] - DELTA[i]) and grad_q = scale dS k.
 
 One program owns one tile of queries of one head, and walks the keys as the forward pass does. It also leaves the
 per-row terms that `backward_keys.py` needs.
@@ -29,7 +29,7 @@ from .blocks import (
 from .tiles import LOG2_E, assign_work, head_of, load_rows, load_whole_tile, store_rows
 
 
-@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window", "tiles", "wave"])
+@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window", "wave"])
 def grad_queries_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -49,10 +49,10 @@ def grad_queries_kernel(
     first_query: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
-    tiles: tl.tensor,
     wave: tl.tensor,
     SPEC: tl.constexpr,
 ) -> None:
+    tiles = (slots - first_query // BLOCK) * (BLOCK // SPEC.block_queries)
     batch_head, tile = assign_work(tl.program_id(0), batch_heads, tiles, wave)
     slot_position = slots * BLOCK - (tile + 1) * SPEC.block_queries
     slot = slot_position // BLOCK
@@ -99,7 +99,7 @@ def grad_queries_kernel(
     prefix, prefix_low = tl.load(field(sums, PREFIX) + rows), tl.load(field(sums, PREFIX_LOW) + rows)
     lse = tl.load(field(sums, LSE) + rows)
     for index in range(keys.masked_tiles):
-        position = masked_tile_start(keys, index, SPEC)
+        position = masked_tile_start(keys, index, SPEC.block_keys)
         columns = position + tl.arange(0, SPEC.block_keys)
         key_tile = load_rows(k_head, position, columns < block.length, SPEC.key_size, SPEC.key_width)
         values = load_rows(v_head, position, columns < block.length, SPEC.value_size, SPEC.value_width)

@@ -78,6 +78,19 @@ class KeyRange(NamedTuple):
     """The edge tiles and the diagonal ones."""
 
 
+class QueryRange(NamedTuple):
+    """The query tiles of a key tile: `head_tiles` from `head_start` on, then whole ones, then `tail_tiles`.
+
+    The head is the diagonal block, or the tile that q starts in. The window or the end of the sequence cuts the tail.
+    """
+
+    head_start: tl.tensor
+    head_tiles: tl.tensor
+    whole_start: tl.tensor
+    whole_stop: tl.tensor
+    tail_tiles: tl.tensor
+
+
 @triton.jit
 def plan_entry(plan: tl.tensor, batch_head: tl.tensor, slot: tl.tensor, slots: tl.tensor) -> tl.tensor:
     return plan + (batch_head.to(tl.int64) * slots + slot) * PLAN_FIELDS
@@ -126,6 +139,21 @@ def total_if_block_starts(sums: Fields, position: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def total_if_block_ends(sums: Fields, stop: tl.tensor) -> tl.tensor:
+    return tl.where(tl.cast(stop, tl.int32) % BLOCK == 0, tl.load(field(sums, PREFIX) + stop - 1), 0.0)
+
+
+@triton.jit
+def totals_between(sums: Fields, start: tl.tensor, stop: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """The sum of the blocks that begin at `start` or later, and end by `stop`. `lanes` is any `arange`."""
+    totals = lanes.to(tl.float32) * 0
+    for first in range(start, stop, lanes.shape[0] * BLOCK):
+        ends = first + lanes * BLOCK + BLOCK - 1
+        totals += tl.load(field(sums, PREFIX) + ends, ends < stop, 0.0)
+    return tl.sum(totals, 0)
+
+
+@triton.jit
 def masked_tile_key_terms(
     sums: Fields, keys: tl.tensor, between: tl.tensor, on_diagonal: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -156,10 +184,25 @@ def key_range(
 
 
 @triton.jit
-def masked_tile_start(keys: KeyRange, index: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def masked_tile_start(keys: KeyRange, index: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     """Edge tiles come first, and continue backwards from the whole ones, so that the total in between carries on."""
     return tl.where(
         index < keys.edge_tiles,
-        keys.whole_start - (index + 1) * SPEC.block_keys,
-        keys.diagonal_start + (index - keys.edge_tiles) * SPEC.block_keys,
+        keys.whole_start - (index + 1) * STEP,
+        keys.diagonal_start + (index - keys.edge_tiles) * STEP,
     )
+
+
+@triton.jit
+def query_range(block: Block, start: tl.tensor, origin: tl.tensor, window: tl.tensor, SPEC: tl.constexpr) -> QueryRange:
+    """`origin` is the sequence's first token in q, which is negative if q starts later."""
+    STEP: tl.constexpr = SPEC.block_queries
+    first_query = tl.maximum(-origin, start)
+    reach = tl.minimum(block.length, (block.last_query_block + 1) * BLOCK)
+    reach = tl.where(block.real & (start < block.length), reach, 0)
+    stop = tl.minimum(reach, start + SPEC.block_keys - 1 + window)
+    head_start = first_query // STEP * STEP
+    whole_start = tl.maximum((block.number + 1) * BLOCK, tl.cdiv(first_query, STEP) * STEP)
+    whole_stop = tl.maximum(whole_start, tl.minimum(reach, start + window) // STEP * STEP)
+    head_tiles = tl.cdiv(tl.maximum(tl.minimum(whole_start, stop) - head_start, 0), STEP)
+    return QueryRange(head_start, head_tiles, whole_start, whole_stop, tl.cdiv(tl.maximum(stop - whole_stop, 0), STEP))

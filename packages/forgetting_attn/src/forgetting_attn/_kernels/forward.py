@@ -80,7 +80,7 @@ def _whole_tiles(
     return (out, peak, weight), between
 
 
-@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window", "tiles", "wave"])
+@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window", "wave"])
 def forward_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -97,11 +97,11 @@ def forward_kernel(
     first_query: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
-    tiles: tl.tensor,
     wave: tl.tensor,
     SPEC: tl.constexpr,
     OPTIMISTIC: tl.constexpr,
 ) -> None:
+    tiles = (slots - first_query // BLOCK) * (BLOCK // SPEC.block_queries)
     batch_head, tile = assign_work(tl.program_id(0), batch_heads, tiles, wave)
     slot_position = slots * BLOCK - (tile + 1) * SPEC.block_queries
     slot = slot_position // BLOCK
@@ -167,7 +167,7 @@ def forward_kernel(
     result, peak, weight = state
     peak += prefix
     for index in range(keys.masked_tiles):
-        position = masked_tile_start(keys, index, SPEC)
+        position = masked_tile_start(keys, index, SPEC.block_keys)
         columns = position + tl.arange(0, SPEC.block_keys)
         key_tile = load_rows(k_head, position, columns < block.length, SPEC.key_size, SPEC.key_width)
         values = load_rows(v_head, position, columns < block.length, SPEC.value_size, SPEC.value_width)

@@ -1,0 +1,91 @@
+"""out[i] = sum over the visible j of softmax_j(scale q[i].k[j]) v[j]
+
+One program owns one tile of queries of one head. It visits the whole key tiles without a mask, then those that need
+one. A hidden token is never read.
+"""
+
+import triton
+import triton.language as tl
+
+from .plan import is_real, masked_tile, walk_keys, whole_tile
+from .tiles import LOG2_E, assign_work, head_of, load_rows, load_whole_tile, store_rows
+
+NO_LOGIT = tl.constexpr(-3e38)  # Finite, so that a row with nothing in its first tile gives no NaN.
+
+
+@triton.jit
+def _absorb(
+    state: tl.tuple, scores: tl.tensor, scale: tl.tensor, v: tl.tensor, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax over `scores * scale`, for a scale that is not negative."""
+    out, peak, weight = state
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_peak[:, None])
+    rescale = tl.exp2(peak - new_peak)
+    out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=SPEC.precision)
+    return out, new_peak, weight * rescale + tl.sum(weights, 1)
+
+
+@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "queries", "keys", "reach", "wave"])
+def forward_kernel(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tuple,
+    k_descriptor: tl.tensor_descriptor | None,
+    v_descriptor: tl.tensor_descriptor | None,
+    lse: tl.tensor,
+    query_mask: tl.tuple | None,
+    key_mask: tl.tuple | None,
+    key_plan: tl.tensor | None,
+    batch_heads: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    reach: tl.tensor,
+    scale: tl.tensor,
+    wave: tl.tensor,
+    SPEC: tl.constexpr,
+    NEGATIVE_SCALE: tl.constexpr,
+) -> None:
+    tiles = tl.cdiv(queries, SPEC.block_queries)
+    batch_head, tile = assign_work(tl.program_id(0), batch_heads, tiles, wave)
+    batch, head = batch_head // heads, batch_head % heads
+    start = (tiles - 1 - tile) * SPEC.block_queries
+    rows = start + tl.arange(0, SPEC.block_queries)
+    real = is_real(query_mask, batch, rows, queries)
+    walk = walk_keys(key_mask, key_plan, batch, start, tl.max(real.to(tl.int32)) != 0, keys, reach, SPEC)
+    query_tile = load_rows(head_of(q, batch, head, 0, SPEC), start, real, SPEC.key_size, SPEC.key_width)
+    k_head, v_head = head_of(k, batch, head // group, 0, SPEC), head_of(v, batch, head // group, 0, SPEC)
+    scale *= LOG2_E
+    if NEGATIVE_SCALE:
+        query_tile, scale = -query_tile, -scale
+
+    no_weight = tl.zeros([SPEC.block_queries], tl.float32)
+    state = (tl.zeros([SPEC.block_queries, SPEC.value_width], tl.float32), no_weight + NO_LOGIT, no_weight)
+    # Each tile's number is read a step early. Otherwise Triton would spend half of the pipeline's depth on it.
+    number = whole_tile(key_plan, walk, 0)
+    for index in range(walk.whole_tiles):
+        position = number * SPEC.block_keys
+        number = whole_tile(key_plan, walk, index + 1)
+        key_tile = load_whole_tile(k_head, k_descriptor, position, SPEC.block_keys, SPEC.key_size, SPEC.key_width)
+        values = load_whole_tile(v_head, v_descriptor, position, SPEC.block_keys, SPEC.value_size, SPEC.value_width)
+        state = _absorb(state, tl.dot(query_tile, key_tile.T, input_precision=SPEC.precision), scale, values, SPEC)
+
+    for index in tl.range(walk.masked_tiles, num_stages=1):
+        position = masked_tile(key_plan, walk, index) * SPEC.block_keys
+        columns = position + tl.arange(0, SPEC.block_keys)
+        real_keys = is_real(key_mask, batch, columns, keys)
+        key_tile = load_rows(k_head, position, real_keys, SPEC.key_size, SPEC.key_width)
+        values = load_rows(v_head, position, real_keys, SPEC.value_size, SPEC.value_width)
+        logits = tl.dot(query_tile, key_tile.T, input_precision=SPEC.precision) * scale
+        visible = real_keys[None, :] & (columns[None, :] <= (rows + reach)[:, None])
+        state = _absorb(state, tl.where(visible, logits, float("-inf")), 1.0, values, SPEC)
+
+    result, peak, weight = state
+    sees = real & (weight != 0)
+    log_weight = tl.where(sees, (peak + tl.log2(weight)) * (1 / LOG2_E), float("-inf"))
+    tl.store(lse + (batch.to(tl.int64) * queries + rows) * heads + head, log_weight, rows < queries)
+    result = tl.where(sees[:, None], result * (1 / weight)[:, None], 0.0)
+    store_rows(head_of(out, batch, head, 0, SPEC), start, rows < queries, result, SPEC.value_size)

@@ -1,0 +1,161 @@
+# A copy of shared/src/kernel_shared/copied/_kernels/sm90/attend.py. Edit that file and run `nox -s sync`.
+"""out = softmax(logits) v, with queries resident and keys streamed.
+
+In the whole tiles, one tile's softmax runs while the previous tile's weights are multiplied by its values. If
+SETUP.optimistic, they also keep the maximum that the masked tiles found: bf16 weights have float32's range, so that is
+as accurate unless a logit exceeds it by far, and the sum of the weights shows afterwards whether one did.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ..tiles import LOG2_E, head_of
+from .queues import Queues
+from .rings import Ring, buffer, release, wait_full
+from .schedule import mark_for_retry
+from .terms import BIAS, GROUP_ROWS, HIDDEN_KEY, HIDDEN_QUERY, Channel, read_job
+from .warpgroup import (
+    as_operand,
+    as_rows_of,
+    drop_resident,
+    masked_gate_terms,
+    no_partial_sums,
+    partial_sums,
+    resident_positions,
+    resident_rows,
+    resident_term,
+    result_layout,
+    row_sums,
+    start_product,
+    store_result,
+    streamed_positions,
+    streamed_term,
+    take_resident,
+    within_window,
+    zero_hidden_rows,
+    zeros,
+)
+
+NO_LOGIT = gl.constexpr(-1e30)  # Finite, so that a row with nothing in its first tile gives no NaN.
+SAFE_WEIGHT = gl.constexpr(2.0**80)  # Leaves 2^47 of float32's range for the values.
+
+
+@gluon.jit
+def _add_values(out: gl.tensor, weights: gl.tensor, values: Ring, count: gl.tensor) -> gl.tensor:
+    wait_full(values, count)
+    out, weights = warpgroup_mma_wait(0, deps=[warpgroup_mma(weights, buffer(values, count), out, is_async=True), weights])
+    release(values, count)
+    return out
+
+
+@gluon.jit
+def _whole_tile_weights(
+    scores: gl.tensor,
+    peak: gl.tensor,
+    bias: gl.tensor,
+    keys: Channel,
+    count: gl.tensor,
+    scale: gl.tensor,
+    SETUP: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The weights, and the maximum that they are relative to. Unless SETUP.gated, `scale` must be positive."""
+    if SETUP.gated:
+        logits = scores * scale + streamed_term(keys, count, BIAS)[None, :]
+        release(keys.ring, count)
+        shift = peak - bias
+        if not SETUP.optimistic:
+            tile_peak = gl.max(logits, 1)
+            # Not the new peak minus the bias, whose rounding under a huge bias could put an exponent above zero.
+            peak, shift = gl.maximum(peak, tile_peak + bias), gl.maximum(shift, tile_peak)
+        weights = gl.exp2(logits - shift[:, None])
+    else:
+        release(keys.ring, count)
+        if not SETUP.optimistic:
+            peak = gl.maximum(peak, gl.max(scores, 1) * scale)
+        weights = gl.exp2(scores * scale - peak[:, None])
+    return weights, peak
+
+
+@gluon.jit
+def attend(
+    queues: Queues,
+    operands: gl.tuple,
+    save_rows: gl.constexpr,
+    GROUP: gl.constexpr,
+    SPEC: gl.constexpr,
+    SETUP: gl.constexpr,
+) -> None:
+    """A job with tiles starts with a masked one. `save_rows(saved, job, rows, lse, live)` stores the log-sum-exp."""
+    jobs, queries, keys, values = queues.jobs, queues.resident[0], queues.first, queues.second
+    out_view, schedule, scale, window, saved = operands
+    scale *= LOG2_E
+    DTYPE: gl.constexpr = values.buffers.dtype
+    job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(GROUP), gl.to_tensor(0)
+    job = read_job(jobs, job_count)
+    while job.tiles >= 0:
+        out = zeros(SPEC.value_width)
+        totals = no_partial_sums()
+        peak = gl.full([GROUP_ROWS], NO_LOGIT, gl.float32, gl.SliceLayout(1, result_layout(SETUP.step)))
+        if job.tiles > 0:
+            q = take_resident(queries, query_count, SETUP)
+            stop = count + job.tiles
+
+            # Masked tiles, one after the other. The last one leaves its weights for the next loop.
+            weights = as_operand(zeros(SETUP.step), DTYPE, SPEC.value_width)
+            for index in range(job.masked_tiles):
+                if index > 0:
+                    out = _add_values(out, weights, values, count - 1)
+                wait_full(keys.ring, count)
+                logits = warpgroup_mma_wait(0, deps=[start_product(q, keys.ring, count)]) * scale
+                if SETUP.gated:
+                    logits += masked_gate_terms(jobs, job_count, keys, count, GROUP, SETUP)
+                positions = resident_positions(jobs, job_count, GROUP, SETUP)
+                distance = positions[:, None] - streamed_positions(keys, count)[None, :]
+                logits = gl.where(within_window(distance, window), logits, float("-inf"))
+                new_peak = gl.maximum(peak, gl.max(logits, 1))
+                exact_weights = gl.exp2(logits - new_peak[:, None])
+                rescale = gl.exp2(peak - new_peak)
+                peak, totals = new_peak, totals * as_rows_of(rescale, totals) + partial_sums(exact_weights)
+                weights = as_operand(exact_weights, DTYPE, SPEC.value_width)
+                out *= as_rows_of(rescale, out)
+                zero_hidden_rows(values, keys, count, HIDDEN_KEY)
+                release(keys.ring, count)
+                count += 1
+
+            # Whole tiles.
+            bias = resident_term(jobs, job_count, BIAS, GROUP, SETUP)
+            wait_full(keys.ring, count, count < stop)
+            for _ in range(count, stop):
+                pending_scores = start_product(q, keys.ring, count)
+                wait_full(values, count - 1)
+                pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, is_async=True)
+                scores = warpgroup_mma_wait(1, deps=[pending_scores])
+                exact_weights, new_peak = _whole_tile_weights(scores, peak, bias, keys, count, scale, SETUP)
+                if not SETUP.optimistic:
+                    rescale = gl.exp2(peak - new_peak)
+                    peak, totals = new_peak, totals * as_rows_of(rescale, totals)
+                totals += partial_sums(exact_weights)
+                # This wait also keeps ptxas from moving the next one above the exponentials.
+                wait_full(keys.ring, count + 1, count + 1 < stop)
+                out, weights, exact_weights = warpgroup_mma_wait(0, deps=[pending_out, weights, exact_weights])
+                release(values, count - 1)
+                weights = as_operand(exact_weights, DTYPE, SPEC.value_width)
+                if not SETUP.optimistic:
+                    out *= as_rows_of(rescale, out)
+                count += 1
+            drop_resident(queries, query_count, SETUP)
+            query_count += 2
+            out = _add_values(out, weights, values, count - 1)
+
+        job = read_job(jobs, job_count)
+        total = row_sums(totals, SETUP)
+        live = (resident_positions(jobs, job_count, GROUP, SETUP) != HIDDEN_QUERY) & (total != 0)
+        release(jobs.ring, job_count)
+        if SETUP.optimistic:
+            mark_for_retry(schedule, job.work, live & ~(total < SAFE_WEIGHT))
+        save_rows(saved, job, resident_rows(GROUP, SETUP), peak + gl.log2(total), live)
+        out_head = head_of(out_view, job.batch, job.head, job.token, SPEC)
+        store_result(out_head, job, out * as_rows_of(1 / total, out), live, GROUP, SPEC.value_size)
+        job_count += 1
+        job = read_job(jobs, job_count)
