@@ -27,7 +27,7 @@ def make_inputs(device):
 
 
 @pytest.fixture
-def check(kernels):
+def check():
     """Compare the kernel's output and four gradients with the reference's in float64, and return them."""
 
     def compare(inputs, rms=None, atol=0.0, **options):

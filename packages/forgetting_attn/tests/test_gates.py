@@ -19,6 +19,7 @@ def test_a_cut_is_exact(device, backend, cut):
 
 @pytest.mark.parametrize("cut", [-math.inf, -1e8, -6e4, -300])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("kernels")
 def test_cuts_anywhere(make_inputs, check, cut, dtype):
     q, k, v, g = make_inputs(keys=400, heads=(1, 1), dtype=dtype)
     g[:, [0, 3, 127, 128, 200, 201, 290]] = cut
@@ -32,6 +33,7 @@ def test_cuts_keep_float32_accuracy(make_inputs, check):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("kernels")
 def test_every_gate_cuts(make_inputs, dtype):
     q, k, v, g = make_inputs(keys=400, heads=(1, 1), dtype=dtype)
     assert_close(parallel_forgetting_attn(q, k, v, g.fill_(-math.inf), prune_tol=0), v.double())
@@ -43,11 +45,28 @@ def test_weak_decay_across_tiles(make_inputs, check):
 
 
 @pytest.mark.parametrize("gates", [(0, 0.05), (-1, 1), (0, 2)])
+@pytest.mark.usefixtures("kernels")
 def test_positive_gates(make_inputs, check, gates):
-    check(make_inputs(keys=400, heads=(1, 1), dtype=torch.bfloat16, gates=gates))
+    # Growing gates put nearly all weight on the first keys, so the gate gradient is a small difference of large sums.
+    check(make_inputs(keys=400, heads=(1, 1), dtype=torch.bfloat16, gates=gates), rms=[2**-7] * 4 + [2**-4])
+
+
+@pytest.mark.parametrize("gates", [(0, 0.05), (-1, 1)])
+def test_positive_gates_in_float32(make_inputs, check, gates):
+    check(make_inputs(keys=200, heads=(1, 1), dtype=torch.float32, gates=gates), rms=[2**-17] * 4 + [2**-15])
+
+
+@pytest.mark.usefixtures("kernels")
+def test_one_distant_logit_far_above_the_rest(make_inputs):
+    """Too far for a softmax without a running maximum, which must notice and start again."""
+    q, k, v, g = make_inputs(keys=400, heads=(2, 2), dtype=torch.bfloat16)
+    q[:, 300:, 0, 0], k[..., 0], k[:, 7, 0, 0] = 16, 0, 64
+    out = parallel_forgetting_attn(q, k, v, g)
+    assert_close(out, reference.parallel_forgetting_attn(q.double(), k.double(), v.double(), g))
 
 
 @pytest.mark.parametrize("offset", [-300, 300])
+@pytest.mark.usefixtures("kernels")
 def test_extreme_logits(make_inputs, check, offset):
     q, k, v, g = make_inputs(keys=400, heads=(1, 1), dtype=torch.bfloat16)
     q[..., 0], k[..., 0] = 8, offset
@@ -68,6 +87,7 @@ def test_gate_dtypes(make_inputs, check, dtype):
     assert check((q, k, v, g.to(dtype)))[4].dtype == dtype
 
 
+@pytest.mark.usefixtures("kernels")
 def test_a_nan_gate_is_not_taken_for_a_cut(make_inputs):
     q, k, v, g = make_inputs(keys=400, heads=(1, 1), gates=(-2, -1))
     g[:, 100] = math.nan
@@ -78,6 +98,7 @@ def test_a_nan_gate_is_not_taken_for_a_cut(make_inputs):
 @pytest.mark.gpu
 @pytest.mark.parametrize("gates", [(-0.001, 0), (-0.1, -0.01)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.usefixtures("kernels")
 def test_accuracy_at_131072_tokens(make_inputs, gates, dtype):
     """Sampled rows carry all of the incoming gradient, so that float64 can afford every gradient too."""
     inputs = [x.requires_grad_() for x in make_inputs(1, 131072, (2, 2), dtype=dtype, gates=gates)]

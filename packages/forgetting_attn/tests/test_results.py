@@ -36,6 +36,7 @@ def test_the_reference_follows_the_formula(make_inputs):
         pytest.param(4, 2048, 2, 8, 64, 0.1, marks=gpu),
     ],
 )
+@pytest.mark.usefixtures("kernels")
 def test_required_accuracy(make_inputs, check, batch, tokens, k_heads, q_heads, size, scale):
     q, k, v, g = make_inputs(batch, tokens, (q_heads, k_heads), (size, size), gates=(-0.1, -0.01))
     check((q, k, v, g.half()), REQUIRED_RMS, scale=scale)
@@ -49,6 +50,7 @@ def test_required_accuracy(make_inputs, check, batch, tokens, k_heads, q_heads, 
         pytest.param(2, 2, 100, [0, 15, 100, 300, 1200, 2000], marks=gpu),
     ],
 )
+@pytest.mark.usefixtures("kernels")
 def test_required_accuracy_when_packed(device, make_inputs, check, k_heads, q_heads, size, boundaries):
     q, k, v, g = make_inputs(1, boundaries[-1], (q_heads, k_heads), (size, size), gates=(-0.1, -0.01))
     check((q, k, v, g.half()), REQUIRED_RMS, cu_seqlens=torch.tensor(boundaries, device=device))
@@ -62,7 +64,14 @@ def test_head_sizes(make_inputs, check, dtype, sizes):
     check(make_inputs(2, 140, (1, 1), sizes, dtype))
 
 
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("sizes", [(40, 128), (96, 64)])
+def test_head_sizes_that_tma_can_take(make_inputs, check, sizes):
+    check(make_inputs(1, 270, (1, 1), sizes, torch.bfloat16))
+
+
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1])
+@pytest.mark.usefixtures("kernels")
 def test_scales(make_inputs, check, scale):
     check(make_inputs(keys=140, dtype=torch.bfloat16), scale=scale)
 
@@ -70,21 +79,22 @@ def test_scales(make_inputs, check, scale):
 @gpu
 @pytest.mark.parametrize(("heads", "size"), [((2, 2), 64), ((2, 2), 128), ((4, 1), 128)])
 @pytest.mark.parametrize("gates", [(-0.001, 0), (-0.1, -0.01)])
+@pytest.mark.usefixtures("kernels")
 def test_full_size(make_inputs, check, heads, size, gates):
     check(make_inputs(1, 4099, heads, (size, size), torch.bfloat16, gates=gates))
 
 
 TABLES = {
+    "pipelined": (_tuning.PIPELINED_FORWARD, _tuning.PIPELINED_GRAD_QUERIES, _tuning.PIPELINED_GRAD_KEYS),
     "hopper": (_tuning.HOPPER_FORWARD, _tuning.HOPPER_GRAD_QUERIES, _tuning.HOPPER_GRAD_KEYS),
     "portable": (_tuning.PORTABLE,) * 3,
     "float32": (_tuning.FLOAT32,) * 3,
 }
 
 
-@pytest.mark.parametrize("width", [64, 128, 256])
-@pytest.mark.parametrize("name", TABLES)
+@pytest.mark.parametrize(("name", "width"), [(name, width) for name, tables in TABLES.items() for width in tables[0]])
 def test_every_tile_row(device, make_inputs, check, monkeypatch, name, width):
-    if name == "hopper" and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+    if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these rows need Hopper's shared memory")
     for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
         monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
@@ -96,6 +106,7 @@ def test_any_strides(make_inputs, check):
     check([scrambled(x) for x in make_inputs(2, 140, sizes=(16, 16))])
 
 
+@pytest.mark.usefixtures("kernels")
 def test_views_of_a_fused_projection_and_transposed_heads(device, make_inputs, check):
     q, k, v = torch.randn(1, 270, 4, 64, device=device).half().split([2, 1, 1], 2)
     g = make_inputs(keys=270)[3]
@@ -104,6 +115,7 @@ def test_views_of_a_fused_projection_and_transposed_heads(device, make_inputs, c
 
 
 @pytest.mark.parametrize("axis", range(3))
+@pytest.mark.usefixtures("kernels")
 def test_offsets_beyond_int32(make_inputs, axis):
     inputs = list(make_inputs(3, 3, (3, 3)))
     inputs[3] = inputs[3].half()
@@ -115,6 +127,7 @@ def test_offsets_beyond_int32(make_inputs, axis):
 
 
 @gpu
+@pytest.mark.usefixtures("kernels")
 def test_more_than_2_31_elements(device, make_inputs):
     q, k, v, g = make_inputs(1, 128, (32, 1), (128, 128), torch.bfloat16)
     batch = 2**31 // q.numel() + 1
@@ -123,6 +136,7 @@ def test_more_than_2_31_elements(device, make_inputs):
 
 
 @gpu
+@pytest.mark.usefixtures("kernels")
 def test_batch_times_heads_above_65535(make_inputs, check):
     check(make_inputs(2048, 1, (32, 32)), atol=1e-5)
 
@@ -132,6 +146,7 @@ def test_empty(make_inputs, check, shape):
     check(make_inputs(**shape))
 
 
+@pytest.mark.usefixtures("kernels")
 def test_inputs_are_unchanged_and_results_repeat(device, make_inputs):
     inputs = make_inputs(keys=2000 if device.type == "cuda" else 130, gates=(-0.2, 0))
     grad = torch.randn_like(inputs[0])

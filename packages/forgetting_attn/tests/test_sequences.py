@@ -11,6 +11,7 @@ from kernel_shared.testing import assert_same_bits, output_and_grads
 
 
 @pytest.mark.parametrize("window", [1, 7, 64, 128, 129, 200, 2**40])
+@pytest.mark.usefixtures("kernels")
 def test_windows(make_inputs, check, window):
     check(make_inputs(keys=330, heads=(1, 1)), window_size=window, atol=1e-5)
 
@@ -19,6 +20,7 @@ def test_windows(make_inputs, check, window):
     ("queries", "keys", "window"),
     [(1, 300, None), (70, 400, None), (128, 384, None), (200, 530, None), (140, 600, 300), (5, 300, 20)],
 )
+@pytest.mark.usefixtures("kernels")
 def test_fewer_queries_than_keys(make_inputs, check, queries, keys, window):
     check(make_inputs(keys=keys, queries=queries), window_size=window)
 
@@ -30,6 +32,7 @@ def test_keys_past_the_end_stay_out_of_the_softmax(make_inputs, backend):
 
 @pytest.mark.parametrize(("queries", "window"), [(270, None), (100, 150)])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.usefixtures("kernels")
 def test_left_padding(device, make_inputs, check, queries, window, dtype):
     starts = [0, 5, 200, 270]
     inputs = make_inputs(4, 270, (1, 1), queries=queries)
@@ -52,6 +55,7 @@ def test_left_padding(device, make_inputs, check, queries, window, dtype):
         (list(range(0, 60, 5)), None),
     ],
 )
+@pytest.mark.usefixtures("kernels")
 def test_packed(device, make_inputs, check, boundaries, window):
     inputs = make_inputs(keys=400)
     for tensor in inputs:
@@ -70,6 +74,7 @@ def test_rows_past_the_last_boundary_are_zero(device, make_inputs, backend):
         assert result[:, :13].any() and not result[:, 13:].any()
 
 
+@pytest.mark.usefixtures("kernels")
 def test_nan_in_one_sequence_stays_there(device, make_inputs):
     inputs = make_inputs(keys=300, heads=(1, 1))
     cu_seqlens = torch.tensor([0, 150, 170, 300], device=device)
@@ -95,6 +100,7 @@ def test_boundaries_out_of_range_are_clamped(device, make_inputs):
     assert_same_bits(run(2, seq_start=[-5, 2**32]), run(2, seq_start=[0, 40]))
 
 
+@pytest.mark.usefixtures("kernels")
 def test_decreasing_boundaries_read_nothing_outside_the_inputs(device, make_inputs):
     padded = make_inputs(keys=900, heads=(1, 1), gates=(-1, 0))
     for tensor in padded:

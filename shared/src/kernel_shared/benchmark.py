@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 
 from .measure import Case, measure
 from .peers import PEER_DISTRIBUTIONS
+from .testing import peak_bytes
 
 OURS = "ours"
 
@@ -26,6 +28,18 @@ def with_backward(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -
         return output, torch.autograd.grad(output, leaves, grad_output)
 
     return call
+
+
+def backward_alone(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Callable[[], Any]:
+    """A call that returns every input's gradient, from one run of `forward(*inputs)` made now."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    output = forward(*leaves)
+    return partial(torch.autograd.grad, output, leaves, torch.randn_like(output), retain_graph=True)
+
+
+def peak_mib(call: Callable[[], object]) -> float:
+    """In place of a timer: the most memory that `call` holds at once, beyond its inputs."""
+    return peak_bytes(call) / 2**20
 
 
 def main(cases: Sequence[Case], results_folder: Path) -> None:

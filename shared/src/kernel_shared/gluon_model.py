@@ -169,7 +169,9 @@ def _async_load(descriptor: Any, coordinates: list[Any], barrier: _Shared, targe
 
 def _matmul(left: Any, right: _Shared, accumulator: tl.tensor, *, use_acc: bool = True, is_async: bool) -> Any:
     def finish() -> tl.tensor:
-        return tl.dot(left.load() if isinstance(left, _Shared) else left, right.load(), accumulator if use_acc else None)
+        return tl.dot(
+            left.load() if isinstance(left, _Shared) else left, right.load(), accumulator if use_acc else None
+        )
 
     return finish if is_async else finish()
 

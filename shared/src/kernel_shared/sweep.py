@@ -25,7 +25,7 @@ def candidates(
     cases = [Case(workload, "current table", prepare, timer, compare=True)]
     for row in rows:
         forced = partial(mock.patch.object, tuning, selector, return_value=row)
-        cases.append(Case(workload, str(tuple(row)), prepare, timer, forced, compare=True))
+        cases.append(Case(workload, f"{type(row).__name__}{tuple(row)}", prepare, timer, forced, compare=True))
     return cases
 
 
@@ -40,4 +40,4 @@ def main(cases: Sequence[Case]) -> None:
         print(workload)
         for case, time, difference, problem in sorted(group, key=lambda result: result.time or float("inf")):
             outcome = problem or f"{time:9.4f}  differs by {difference:.0e}"
-            print(f"  {case.contender:36}{outcome}", flush=True)
+            print(f"  {case.contender:48}{outcome}", flush=True)

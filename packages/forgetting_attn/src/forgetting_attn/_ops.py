@@ -1,10 +1,9 @@
 """Connects the launchers to autograd and `torch.compile`. Triton is imported at the first launch."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _workspace
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
@@ -67,9 +66,19 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
     ctx.save_for_backward(q, k, v, g, *output)
 
 
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    _save(ctx, inputs, output)
+    ctx.mark_non_differentiable(output[1])
+
+
 def _backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    gradients = _gradients_op if is_traced(grad_out) else _gradients
+    # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
+    gradients: Any = _gradients_op if is_traced(grad_out) or torch.is_grad_enabled() else _gradients
     return *gradients(grad_out, *ctx.saved_tensors, ctx.scale, ctx.window_size), None, None, None, None, None
+
+
+def _refuse_second_derivative(ctx: Any, *_: object) -> NoReturn:
+    raise NotImplementedError("the forgetting_attn kernels have no second derivative; pass backend='reference'")
 
 
 class _Attend(torch.autograd.Function):
@@ -81,13 +90,14 @@ class _Attend(torch.autograd.Function):
         _save(ctx, inputs, output)
         return output[0]
 
-    backward = staticmethod(once_differentiable(_backward))
+    backward = staticmethod(_backward)
 
 
 _forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::forward", _forward, mutates_args=())
 _forward_op.register_fake(
     lambda q, k, v, g, cu_seqlens, seq_start, *_: _workspace.allocate(q, v, cu_seqlens, seq_start)
 )
-_forward_op.register_autograd(_backward, setup_context=_save)
+_forward_op.register_autograd(_backward, setup_context=_save_for_operator)
 _gradients_op = torch.library.custom_op(f"{OP_NAMESPACE}::gradients", _gradients, mutates_args=())
 _gradients_op.register_fake(lambda grad_out, q, k, v, g, *_: _workspace.allocate_grads(q, k, v, g))
+_gradients_op.register_autograd(_refuse_second_derivative)

@@ -1,10 +1,9 @@
 """Connects the launchers to autograd and `torch.compile`. Triton is imported at the first launch."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 
@@ -78,8 +77,13 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     saved = ctx.saved_tensors
     if grad_out is None:
         grad_out = torch.zeros_like(saved[-2])
-    gradients = _gradients_op if is_traced(grad_out) else _gradients
+    # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
+    gradients: Any = _gradients_op if is_traced(grad_out) or torch.is_grad_enabled() else _gradients
     return *gradients(*saved, grad_out, grad_lse, ctx.causal, ctx.scale), None, None, None, None
+
+
+def _refuse_second_derivative(ctx: Any, *_: object) -> NoReturn:
+    raise NotImplementedError("the padded_attn kernels have no second derivative; pass backend='reference'")
 
 
 class _Attend(torch.autograd.Function):
@@ -91,7 +95,7 @@ class _Attend(torch.autograd.Function):
         _save(ctx, inputs, output)
         return output
 
-    backward = staticmethod(once_differentiable(_backward))
+    backward = staticmethod(_backward)
 
 
 _forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::forward", _forward, mutates_args=())
@@ -99,3 +103,4 @@ _forward_op.register_fake(_empty_results)
 _forward_op.register_autograd(_backward, setup_context=_save)
 _gradients_op = torch.library.custom_op(f"{OP_NAMESPACE}::gradients", _gradients, mutates_args=())
 _gradients_op.register_fake(_empty_gradients)
+_gradients_op.register_autograd(_refuse_second_derivative)

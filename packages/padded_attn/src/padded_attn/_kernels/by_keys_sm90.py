@@ -111,7 +111,22 @@ def grad_keys_kernel_sm90(
         [
             (grad_keys, (queues, operands, None, 0, SPEC, SETUP)),
             (grad_keys, (queues, operands, None, 1, SPEC, SETUP)),
-            (_load, (queues, (k, v), (q, grad_out), schedule, sizes, row_terms, key_mask, query_mask, query_plan, SPEC, SETUP)),
+            (
+                _load,
+                (
+                    queues,
+                    (k, v),
+                    (q, grad_out),
+                    schedule,
+                    sizes,
+                    row_terms,
+                    key_mask,
+                    query_mask,
+                    query_plan,
+                    SPEC,
+                    SETUP,
+                ),
+            ),
         ],
         [4, 1],
         [SETUP.registers, SETUP.loader_registers],

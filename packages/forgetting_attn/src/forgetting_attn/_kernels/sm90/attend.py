@@ -44,7 +44,9 @@ SAFE_WEIGHT = gl.constexpr(2.0**80)  # Leaves 2^47 of float32's range for the va
 @gluon.jit
 def _add_values(out: gl.tensor, weights: gl.tensor, values: Ring, count: gl.tensor) -> gl.tensor:
     wait_full(values, count)
-    out, weights = warpgroup_mma_wait(0, deps=[warpgroup_mma(weights, buffer(values, count), out, is_async=True), weights])
+    out, weights = warpgroup_mma_wait(
+        0, deps=[warpgroup_mma(weights, buffer(values, count), out, is_async=True), weights]
+    )
     release(values, count)
     return out
 

@@ -40,7 +40,9 @@ def load_resident(
     """`count` is the number of earlier calls."""
     for group in gl.static_range(2):
         for index in gl.static_range(len(resident)):
-            load_tile(queues.resident[index], 2 * count + group, resident[index], batch, head, token + group * GROUP_ROWS)
+            load_tile(
+                queues.resident[index], 2 * count + group, resident[index], batch, head, token + group * GROUP_ROWS
+            )
 
 
 @gluon.jit

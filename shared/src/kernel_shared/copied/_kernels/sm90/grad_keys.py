@@ -65,10 +65,14 @@ def _step(
         if SETUP.gated:
             logits += bias[:, None]
     if MASKED:
-        distance = streamed_positions(queries, count)[None, :] - resident_positions(jobs, job_count, GROUP, SETUP)[:, None]
+        distance = (
+            streamed_positions(queries, count)[None, :] - resident_positions(jobs, job_count, GROUP, SETUP)[:, None]
+        )
         logits = gl.where(within_window(distance, window), logits, float("-inf"))
     weights = gl.exp2(logits)
-    wait_full(grad_outs, count)  # It has arrived, but this keeps ptxas from moving the next wait above the exponentials.
+    wait_full(
+        grad_outs, count
+    )  # It has arrived, but this keeps ptxas from moving the next wait above the exponentials.
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
 
     grad_logits = weights * (grad_weights - streamed_term(queries, count, DELTA)[None, :])
@@ -113,14 +117,20 @@ def grad_keys(
                 state = (grad_k, grad_v, no_partial_sums())
                 whole, stop = count + job.masked_tiles, count + job.tiles
                 for tile in range(count, whole):
-                    state = _step(state, held, jobs, job_count, queries, grad_outs, tile, log2_scale, window, True, GROUP, SETUP)
+                    state = _step(
+                        state, held, jobs, job_count, queries, grad_outs, tile, log2_scale, window, True, GROUP, SETUP
+                    )
                 for tile in range(whole, stop):
-                    state = _step(state, held, jobs, job_count, queries, grad_outs, tile, log2_scale, window, False, GROUP, SETUP)
+                    state = _step(
+                        state, held, jobs, job_count, queries, grad_outs, tile, log2_scale, window, False, GROUP, SETUP
+                    )
                 count = stop
                 grad_k, grad_v, partial = state
                 if SETUP.gated:
                     column_sum = resident_term(jobs, job_count, DELTA, GROUP, SETUP) + row_sums(partial, SETUP)
-                    column_sum = gl.where(resident_positions(jobs, job_count, GROUP, SETUP) != HIDDEN_KEY, column_sum, 0.0)
+                    column_sum = gl.where(
+                        resident_positions(jobs, job_count, GROUP, SETUP) != HIDDEN_KEY, column_sum, 0.0
+                    )
                     save_columns(saved, read_job(jobs, job_count), resident_rows(GROUP, SETUP), column_sum, GROUP)
             drop_resident(keys, key_count, SETUP)
             drop_resident(values, key_count, SETUP)

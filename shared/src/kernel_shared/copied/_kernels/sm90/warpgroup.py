@@ -112,7 +112,9 @@ def streamed_positions(stream: Channel, count: gl.tensor) -> gl.tensor:
 def masked_gate_terms(
     jobs: Channel, job_count: gl.tensor, stream: Channel, count: gl.tensor, GROUP: gl.constexpr, SETUP: gl.constexpr
 ) -> gl.tensor:
-    coarse = resident_term(jobs, job_count, COARSE, GROUP, SETUP)[:, None] + streamed_term(stream, count, COARSE)[None, :]
+    coarse = (
+        resident_term(jobs, job_count, COARSE, GROUP, SETUP)[:, None] + streamed_term(stream, count, COARSE)[None, :]
+    )
     fine = resident_term(jobs, job_count, FINE, GROUP, SETUP)[:, None] + streamed_term(stream, count, BIAS)[None, :]
     return coarse + fine
 

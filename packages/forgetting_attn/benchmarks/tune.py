@@ -1,0 +1,79 @@
+"""Times candidate rows for `_tuning.py`. A backward row's time includes the other backward kernel, as now tuned."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from workloads import LARGE, Workload, forward
+
+from forgetting_attn import _tuning, parallel_forgetting_attn
+from forgetting_attn._pipelines import Pipeline
+from forgetting_attn._tuning import Tiles
+from kernel_shared import benchmark, sweep
+from kernel_shared.measure import Case
+
+WORKLOADS = {64: LARGE[0], 128: LARGE[2], 256: Workload(2, 4096, 8, 8, 256)}
+CANDIDATES: dict[str, dict[int, list[Tiles | Pipeline]]] = {
+    "forward": {
+        64: [
+            Pipeline(128, 4, 4, 2),
+            Pipeline(128, 4, 4, 1, in_registers=True, optimistic=True),
+            *(Tiles(64, 128, 4, 2, True, optimistic) for optimistic in (False, True)),
+            Tiles(64, 64, 4, 3, True, True),
+            Tiles(128, 64, 4, 3, True, True),
+        ],
+        128: [
+            Pipeline(128, 2, 2, 2),
+            Pipeline(128, 3, 2, 1, optimistic=True),
+            Pipeline(128, 2, 3, 1, optimistic=True),
+            Pipeline(128, 3, 2, 1, 240, in_registers=True, optimistic=True),
+            Tiles(128, 128, 8, 3, True, True),
+            Tiles(64, 64, 4, 2, True, True),
+        ],
+        256: [Tiles(64, 64, 4, 2, True, True), Tiles(128, 32, 8, 3, True, True), Tiles(128, 64, 8, 2, True)],
+    },
+    "grad_queries": {
+        64: [
+            Pipeline(128, 4, 4, 2, 240),
+            Pipeline(64, 6, 6, 1, in_registers=True),
+            Tiles(64, 64, 4, 3, True),
+            Tiles(64, 128, 4, 2, True),
+        ],
+        128: [
+            Pipeline(128, 2, 2),
+            Pipeline(64, 4, 4),
+            Pipeline(64, 4, 4, 1, 240, in_registers=True),
+            Tiles(64, 64, 4, 2, True),
+            Tiles(128, 64, 8, 3, True),
+        ],
+        256: [Tiles(128, 32, 8, 2, True), Tiles(64, 64, 4, 2, True)],
+    },
+    "grad_keys": {
+        64: [
+            Pipeline(128, 4, 4, 2, 240),
+            Pipeline(64, 6, 6, 1, in_registers=True),
+            Pipeline(64, 6, 6, 2),
+            Tiles(64, 64, 4, 2, True),
+        ],
+        128: [Pipeline(64, 4, 4), Pipeline(64, 3, 3, 1, 240), Tiles(64, 64, 4, 2, True), Tiles(32, 64, 4, 3, True)],
+        256: [Tiles(64, 64, 8, 2, True), Tiles(32, 32, 4, 2, True)],
+    },
+}
+
+
+def backward(workload: Workload) -> Callable[[], Any]:
+    return benchmark.backward_alone(parallel_forgetting_attn, *workload.inputs())
+
+
+def cases() -> list[Case]:
+    result = []
+    for kernel, tables in CANDIDATES.items():
+        for width, rows in tables.items():
+            workload = WORKLOADS[width]
+            prepare = partial(partial(forward, parallel_forgetting_attn) if kernel == "forward" else backward, workload)
+            result += sweep.candidates(f"{kernel}: {workload}", prepare, _tuning, f"select_{kernel}", rows)
+    return result
+
+
+if __name__ == "__main__":
+    sweep.main(cases())

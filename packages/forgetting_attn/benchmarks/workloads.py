@@ -1,0 +1,51 @@
+"""The shapes that the benchmark and the tuner time, in bf16."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from kernel_shared.benchmark import with_backward
+
+Attention: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+GATES = {"slow": (-0.001, 0.0), "fast": (-0.1, -0.01)}
+"""The ranges of the uniformly drawn gates. With slow ones, nothing can be pruned."""
+
+
+class Workload(NamedTuple):
+    batch: int
+    tokens: int
+    q_heads: int
+    k_heads: int
+    size: int
+    gates: str = "slow"
+
+    def __str__(self) -> str:
+        heads = f"{self.q_heads}/{self.k_heads} heads of {self.size}"
+        return f"B={self.batch}, T={self.tokens}, {heads}, {self.gates} gates"
+
+    def inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        q, k, v = (
+            torch.randn(self.batch, self.tokens, heads, self.size, device="cuda", dtype=torch.bfloat16)
+            for heads in (self.q_heads, self.k_heads, self.k_heads)
+        )
+        return q, k, v, torch.empty(q.shape[:3], device="cuda").uniform_(*GATES[self.gates])
+
+
+LARGE = [
+    Workload(4, 4096, 16, 16, 64),
+    Workload(1, 16384, 24, 24, 64),
+    Workload(2, 8192, 16, 16, 128),
+    Workload(2, 8192, 32, 8, 128),
+]
+
+
+def forward(attention: Attention, workload: Workload) -> Callable[[], Any]:
+    return partial(attention, *workload.inputs())
+
+
+def forward_and_backward(attention: Attention, workload: Workload) -> Callable[[], Any]:
+    return with_backward(attention, *workload.inputs())

@@ -1,0 +1,45 @@
+"""Bad arguments are refused by name."""
+
+import pytest
+import torch
+
+from padded_attn import padded_attention
+
+
+def zeros(*shape, **options):
+    return lambda device: torch.zeros(*shape, **{"device": device, **options})
+
+
+def mask(*shape, **options):
+    return zeros(*shape, dtype=torch.bool, **options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"q": zeros(3, 4, 8)}, ValueError, r"q must have shape .* got \[3, 4, 8\]"),
+        ({"v": zeros(2, 4, 2, 6)}, ValueError, r"v must have shape .* got \[2, 4, 2, 6\]"),
+        ({"v": zeros(2, 5, 2, 6, dtype=torch.half)}, TypeError, "v must have dtype torch.float32"),
+        ({"key_mask": zeros(2, 5)}, TypeError, "key_mask must be bool or integer.* got torch.float32"),
+        ({"key_mask": [[True] * 5] * 2}, TypeError, "key_mask must be a tensor, got list"),
+        ({"key_mask": mask(2, 3)}, ValueError, r"key_mask must have shape .*\[2, 5\], got \[2, 3\]"),
+        ({"key_mask": mask(2, 1, 3, 5)}, ValueError, r"\[2, 1, 1, 5\], got \[2, 1, 3, 5\]"),
+        ({"key_mask": mask(2, 5, device="meta")}, ValueError, "key_mask must be on .* got meta"),
+        ({"query_mask": mask(2, 5)}, ValueError, r"query_mask must have shape .*\[2, 3\], got \[2, 5\]"),
+        ({"query_mask": zeros(2, 3)}, TypeError, "query_mask must be bool or integer"),
+        ({"causal": 1}, TypeError, "causal must be a bool, got int"),
+        ({"return_lse": None}, TypeError, "return_lse must be a bool"),
+        ({"scale": "1"}, TypeError, "scale must be a Python number, got str"),
+    ],
+)
+def test_refusals(device, backend, changes, error, message):
+    arguments = {"q": zeros(2, 3, 4, 8), "k": zeros(2, 5, 2, 8), "v": zeros(2, 5, 2, 6), **changes}
+    with pytest.raises(error, match=message):
+        padded_attention(**{key: x(device) if callable(x) else x for key, x in arguments.items()}, backend=backend)
+
+
+def test_only_the_reference_takes_float64(make_inputs):
+    inputs = make_inputs(keys=5, dtype=torch.float64)
+    assert padded_attention(*inputs, backend="reference").dtype == torch.float64
+    with pytest.raises(TypeError, match=r"q must have dtype .* got torch\.float64"):
+        padded_attention(*inputs, backend="triton")
