@@ -1,4 +1,4 @@
-"""Times the kernels beside fla's, and beside attention without a gate. Times are in ms unless the name says otherwise."""
+"""Times the kernels beside fla's, and beside attention without a gate. Times are in ms."""
 
 from collections.abc import Callable
 from functools import partial

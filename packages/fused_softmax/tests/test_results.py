@@ -41,7 +41,8 @@ def assert_matches_reference(x, mask, *biases, grad=None, scale=1.0):
     names = ("output", "input gradient", "first bias gradient", "second bias gradient")
     for name, got, plain, wanted in zip(names, actual, eager, exact, strict=False):
         assert got.dtype == plain.dtype
-        assert_close(got, wanted, eager=plain, name=name)
+        # Every gradient comes from the rounded output, so a float32 bias's is no more exact than the input's dtype.
+        assert_close(got.to(x.dtype), wanted, eager=plain, name=name)
 
 
 @pytest.mark.parametrize("dtype", EAGER_TOLERANCE, ids=str)

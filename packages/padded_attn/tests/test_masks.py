@@ -43,6 +43,14 @@ def test_unequal_lengths(device, make_inputs, check, queries, keys, masked, caus
 
 
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("masked", [False, True])
+def test_whole_tiles_alone(make_inputs, make_mask, check, size, masked):
+    mask = make_mask(384, [(128, 384)]) if masked else None
+    check(make_inputs(1, 384, (1, 1), (size, size), torch.bfloat16), mask, query_mask=mask)
+
+
+@pytest.mark.usefixtures("kernels")
 def test_each_row_of_a_batch_has_its_own_mask(make_inputs, make_mask, check):
     mask = make_mask(300, [(0, 300)], [], [(0, 3), (128, 290)])
     check(make_inputs(3, 300, (2, 2)), mask, query_mask=mask)

@@ -18,7 +18,7 @@ from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 _SAME_AS_IN_TRITON = (
-    "atomic_add cast cdiv exp2 load log2 max maximum min minimum num_programs program_id static_range store sum "
+    "assume atomic_add cast cdiv exp2 load log2 max maximum min minimum num_programs program_id static_range store sum "
     "where zeros_like"
 )
 _LAYOUTS = "Blocked DistributedLinear DotOperand NVMMADistributed NVMMAShared Slice SwizzledShared"

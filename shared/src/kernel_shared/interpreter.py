@@ -104,7 +104,7 @@ def _allow_constants_on_the_left() -> None:
 
 
 def _prepare_each_module_once() -> None:
-    """The interpreter patches the whole language again at every call of a jitted helper, which takes most of its time."""
+    """The interpreter patches the whole language again at every call of a jitted helper, which is slow."""
     prepared: set[str] = set()
     stock_launch = interpreter.GridExecutor.__call__
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .accuracy import rms_ratio
+from .testing import forget_shortcuts
 from .timing import gpu_ms
 
 _MOST_PROCESSES = 16
@@ -61,6 +62,7 @@ def measure(cases: Sequence[Case]) -> Iterator[Measurement]:
 
 def _prepared(case: Case) -> Callable[[], Any]:
     torch.manual_seed(0)
+    forget_shortcuts()
     return case.prepare()
 
 

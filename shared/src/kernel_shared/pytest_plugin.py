@@ -9,6 +9,8 @@ from collections.abc import Iterator
 import pytest
 import torch
 
+from .testing import forget_shortcuts
+
 ON_GPU = torch.cuda.is_available()
 # Triton reads this when it is first imported, which a conftest.py may do before any hook has run.
 os.environ["TRITON_INTERPRET"] = "0" if ON_GPU else "1"
@@ -56,6 +58,7 @@ def backend(request: pytest.FixtureRequest) -> str:
 @pytest.fixture(autouse=True)
 def _seeded_with_poisoned_memory() -> Iterator[None]:
     torch.manual_seed(0)
+    forget_shortcuts()
     # In this mode `torch.empty` fills with NaN, or the largest integer, so an unwritten element cannot pass by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield

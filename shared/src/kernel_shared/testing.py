@@ -1,6 +1,7 @@
 """Helpers for the promises that every package makes."""
 
 import contextlib
+import gc
 import importlib
 import math
 import shutil
@@ -16,6 +17,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .copied._device import DeviceInfo, device_info
+
+
+def forget_shortcuts() -> None:
+    """Make every imported package consult its tile tables again."""
+    for name, module in list(sys.modules.items()):
+        if name.endswith("._shortcuts") and hasattr(module, "SHORTCUTS"):
+            module.SHORTCUTS.clear()
 
 
 def force_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
@@ -90,6 +98,7 @@ def on_side_stream(call: Callable[..., Any], *inputs: torch.Tensor) -> Any:
 
 def peak_bytes(call: Callable[[], object]) -> int:
     """The most GPU memory that `call` holds at once, beyond what was allocated before it."""
+    gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     call()

@@ -30,9 +30,9 @@ def rotate(
     programs = -(-tokens // block_tokens) * ((q_heads + k_heads) // block_heads)
     with on_device(q.device):
         rotate_kernel[(programs,)](
-            (q, _head_strides(q), q_out, _head_strides(q_out)),
-            (k, _head_strides(k), k_out, _head_strides(k_out)),
-            (cos, _table_strides(cos), sin, _table_strides(sin)),
+            (q, *_head_strides(q), q_out, *_head_strides(q_out)),
+            (k, *_head_strides(k), k_out, *_head_strides(k_out)),
+            (cos, *_table_strides(cos), sin, *_table_strides(sin)),
             tokens,
             length,
             Q_HEADS=q_heads,

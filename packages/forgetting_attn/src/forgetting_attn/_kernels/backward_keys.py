@@ -87,7 +87,7 @@ def _walk_queries(
         state = _accumulate(state, weights, values, queries, grads, delta, SPEC)
         between += total
 
-    for index in range(tail_tiles + head_tiles):
+    for index in tl.range(tail_tiles + head_tiles, num_stages=1):
         in_tail = index < tail_tiles
         position = tl.where(in_tail, whole_stop + index * STEP, head_start + (index - tail_tiles) * STEP)
         rows = position + tl.arange(0, STEP)
@@ -143,15 +143,15 @@ def grad_keys_kernel(
     keys = load_rows(head_of(k, batch, key_head, place.origin, SPEC), start, real, SPEC.key_size, SPEC.key_width)
     values = load_rows(head_of(v, batch, key_head, place.origin, SPEC), start, real, SPEC.value_size, SPEC.value_width)
 
-    key_result = tl.zeros([SPEC.block_keys, SPEC.key_width], tl.float32)
-    value_result = tl.zeros([SPEC.block_keys, SPEC.value_width], tl.float32)
+    key_result = tl.full([SPEC.block_keys, SPEC.key_width], 0, tl.float32)
+    value_result = tl.full([SPEC.block_keys, SPEC.value_width], 0, tl.float32)
     origin = place.origin - first_query
     for member in range(group):
         head, batch_head = key_head * group + member, batch_key_head * group + member
         sums = sequence_fields(all_sums, batch_head, slot - place.number, slots, SUM_FIELDS, BLOCK)
         row_terms = sequence_fields(all_rows, batch_head, slot - place.number, slots, ROW_FIELDS, BLOCK)
         key_result, value_result, column_sum = _walk_queries(
-            (key_result, value_result, tl.zeros([SPEC.block_keys], tl.float32)),
+            (key_result, value_result, tl.full([SPEC.block_keys], 0, tl.float32)),
             keys,
             values,
             head_of(q, batch, head, origin, SPEC),

@@ -79,8 +79,8 @@ def grad_queries_kernel(
     keys = key_range(block, start, first_query, window, SPEC)
     log2_scale = scale * LOG2_E
 
-    result = tl.zeros([SPEC.block_queries, SPEC.key_width], tl.float32)
-    row_sum = tl.zeros([SPEC.block_queries], tl.float32)
+    result = tl.full([SPEC.block_queries, SPEC.key_width], 0, tl.float32)
+    row_sum = tl.full([SPEC.block_queries], 0, tl.float32)
     between = 0.0
     for index in range((keys.diagonal_start - keys.whole_start) // SPEC.block_keys):
         position = keys.diagonal_start - (index + 1) * SPEC.block_keys
@@ -98,7 +98,7 @@ def grad_queries_kernel(
 
     prefix, prefix_low = tl.load(field(sums, PREFIX) + rows), tl.load(field(sums, PREFIX_LOW) + rows)
     lse = tl.load(field(sums, LSE) + rows)
-    for index in range(keys.masked_tiles):
+    for index in tl.range(keys.masked_tiles, num_stages=1):
         position = masked_tile_start(keys, index, SPEC.block_keys)
         columns = position + tl.arange(0, SPEC.block_keys)
         key_tile = load_rows(k_head, position, columns < block.length, SPEC.key_size, SPEC.key_width)

@@ -202,7 +202,7 @@ def query_range(block: Block, start: tl.tensor, origin: tl.tensor, window: tl.te
     reach = tl.where(block.real & (start < block.length), reach, 0)
     stop = tl.minimum(reach, start + SPEC.block_keys - 1 + window)
     head_start = first_query // STEP * STEP
-    whole_start = tl.maximum((block.number + 1) * BLOCK, tl.cdiv(first_query, STEP) * STEP)
+    whole_start = tl.maximum((block.number + 1) * BLOCK, head_start + STEP)
     whole_stop = tl.maximum(whole_start, tl.minimum(reach, start + window) // STEP * STEP)
     head_tiles = tl.cdiv(tl.maximum(tl.minimum(whole_start, stop) - head_start, 0), STEP)
     return QueryRange(head_start, head_tiles, whole_start, whole_stop, tl.cdiv(tl.maximum(stop - whole_stop, 0), STEP))

@@ -120,8 +120,8 @@ def forward_kernel(
     keys = key_range(block, start, first_query, window, SPEC)
     scale *= LOG2_E
 
-    no_weight = tl.zeros([SPEC.block_queries], tl.float32)
-    state = (tl.zeros([SPEC.block_queries, SPEC.value_width], tl.float32), no_weight + NO_LOGIT, no_weight)
+    no_weight = tl.full([SPEC.block_queries], 0, tl.float32)
+    state = (tl.full([SPEC.block_queries, SPEC.value_width], 0, tl.float32), no_weight + NO_LOGIT, no_weight)
     online_start = keys.whole_start
     between = 0.0
     if OPTIMISTIC:
@@ -166,7 +166,7 @@ def forward_kernel(
     prefix, prefix_low = tl.load(field(sums, PREFIX) + rows), tl.load(field(sums, PREFIX_LOW) + rows)
     result, peak, weight = state
     peak += prefix
-    for index in range(keys.masked_tiles):
+    for index in tl.range(keys.masked_tiles, num_stages=1):
         position = masked_tile_start(keys, index, SPEC.block_keys)
         columns = position + tl.arange(0, SPEC.block_keys)
         key_tile = load_rows(k_head, position, columns < block.length, SPEC.key_size, SPEC.key_width)

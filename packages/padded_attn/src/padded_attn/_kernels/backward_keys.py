@@ -64,8 +64,8 @@ def grad_keys_kernel(
     log2_scale = scale * LOG2_E
 
     state = (
-        tl.zeros([SPEC.block_keys, SPEC.key_width], tl.float32),
-        tl.zeros([SPEC.block_keys, SPEC.value_width], tl.float32),
+        tl.full([SPEC.block_keys, SPEC.key_width], 0, tl.float32),
+        tl.full([SPEC.block_keys, SPEC.value_width], 0, tl.float32),
     )
     for member in range(group):
         q_head = head_of(q, batch, key_head * group + member, 0, SPEC)

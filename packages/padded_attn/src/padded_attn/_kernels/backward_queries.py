@@ -58,7 +58,7 @@ def grad_queries_kernel(
     k_head, v_head = head_of(k, batch, head // group, 0, SPEC), head_of(v, batch, head // group, 0, SPEC)
     log2_scale = scale * LOG2_E
 
-    result = tl.zeros([SPEC.block_queries, SPEC.key_width], tl.float32)
+    result = tl.full([SPEC.block_queries, SPEC.key_width], 0, tl.float32)
     number = whole_tile(key_plan, walk, 0)
     for index in range(walk.whole_tiles):
         position = number * SPEC.block_keys

@@ -61,7 +61,7 @@ def _load(
         for head in range(first_head, first_head + gl.where(steps > 0, group, 1)):
             wait_free(jobs.ring, job_count)
             put_term(jobs, job_count, POSITION, gl.where(real, columns, HIDDEN_KEY))
-            job = Job(steps, walk.masked_tiles, steps > 0, batch, head, start, 0, keys - start, 0, work)
+            job = Job(steps, gl.maximum(walk.masked_tiles, 1), steps > 0, batch, head, start, 0, keys - start, 0, work)
             post_job(jobs, job_count, job)
             job_count += 1
             for index in range(steps):

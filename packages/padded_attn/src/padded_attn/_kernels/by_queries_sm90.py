@@ -61,9 +61,7 @@ def _load(
         else:
             real = plan.is_real(query_mask, batch, rows, queries) & (rows + reach >= 0)
         walk = plan.walk_keys(key_mask, key_plan, batch, start, gl.max(real.to(gl.int32), 0) != 0, keys, reach, SPEC)
-        steps, masked_steps = walk.masked_tiles + walk.whole_tiles, walk.masked_tiles
-        if not BACKWARD:
-            masked_steps = gl.maximum(masked_steps, gl.minimum(steps, 1))
+        steps, masked_steps = walk.masked_tiles + walk.whole_tiles, gl.maximum(walk.masked_tiles, 1)
 
         wait_free(jobs.ring, job_count)
         put_term(jobs, job_count, POSITION, gl.where(real, rows + reach, HIDDEN_QUERY))

@@ -62,8 +62,8 @@ def forward_kernel(
     if NEGATIVE_SCALE:
         query_tile, scale = -query_tile, -scale
 
-    no_weight = tl.zeros([SPEC.block_queries], tl.float32)
-    state = (tl.zeros([SPEC.block_queries, SPEC.value_width], tl.float32), no_weight + NO_LOGIT, no_weight)
+    no_weight = tl.full([SPEC.block_queries], 0, tl.float32)
+    state = (tl.full([SPEC.block_queries, SPEC.value_width], 0, tl.float32), no_weight + NO_LOGIT, no_weight)
     # Each tile's number is read a step early. Otherwise Triton would spend half of the pipeline's depth on it.
     number = whole_tile(key_plan, walk, 0)
     for index in range(walk.whole_tiles):

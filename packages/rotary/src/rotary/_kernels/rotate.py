@@ -54,8 +54,8 @@ def _rotate_heads(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_REST: tl.constexpr,
 ) -> None:
-    source, strides, target, target_strides = states
-    cos, cos_strides, sin, sin_strides = tables
+    source, strides, target, target_strides = states[0], states[1:5], states[5], states[6:]
+    cos, cos_strides, sin, sin_strides = tables[0], tables[1:4], tables[4], tables[5:]
     source += batch * strides[0] + position * strides[1] + head * strides[2]
     target += batch * target_strides[0] + position * target_strides[1] + head * target_strides[2]
     cos += batch * cos_strides[0] + position * cos_strides[1]
@@ -111,7 +111,10 @@ def rotate_kernel(
     BLOCK_PAIRS: tl.constexpr,
     BLOCK_REST: tl.constexpr,
 ) -> None:
-    """`q` and `k` are (source, strides, target, strides) and `tables` is (cos, strides, sin, strides)."""
+    """`q` and `k` are (source, *strides, target, *strides) and `tables` is (cos, *strides, sin, *strides).
+
+    They are flat because Triton 3.6 loses a nested tuple's strides of 1 inside a branch.
+    """
     HEAD_BLOCKS: tl.constexpr = (Q_HEADS + K_HEADS) // BLOCK_HEADS
     first_head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS
     first_token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * BLOCK_TOKENS

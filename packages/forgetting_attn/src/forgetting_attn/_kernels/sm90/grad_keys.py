@@ -16,6 +16,7 @@ from .warpgroup import (
     as_operand,
     drop_resident,
     masked_gate_terms,
+    masked_tiles,
     no_partial_sums,
     partial_sums,
     resident_positions,
@@ -116,16 +117,38 @@ def grad_keys(
                 job = read_job(jobs, job_count)
                 held = (k, v, resident_term(jobs, job_count, BIAS, GROUP, SETUP))
                 state = (grad_k, grad_v, no_partial_sums())
-                whole, stop = count + job.masked_tiles, count + job.tiles
-                for tile in range(count, whole):
-                    state = _step(
-                        state, held, jobs, job_count, queries, grad_outs, tile, log2_scale, window, True, GROUP, SETUP
-                    )
-                for tile in range(whole, stop):
-                    state = _step(
-                        state, held, jobs, job_count, queries, grad_outs, tile, log2_scale, window, False, GROUP, SETUP
-                    )
-                count = stop
+                if job.tiles > 0:
+                    for index in range(masked_tiles(job)):
+                        state = _step(
+                            state,
+                            held,
+                            jobs,
+                            job_count,
+                            queries,
+                            grad_outs,
+                            count + index,
+                            log2_scale,
+                            window,
+                            True,
+                            GROUP,
+                            SETUP,
+                        )
+                    for tile in range(count + job.masked_tiles, count + job.tiles):
+                        state = _step(
+                            state,
+                            held,
+                            jobs,
+                            job_count,
+                            queries,
+                            grad_outs,
+                            tile,
+                            log2_scale,
+                            window,
+                            False,
+                            GROUP,
+                            SETUP,
+                        )
+                count += job.tiles
                 grad_k, grad_v, partial = state
                 if SETUP.gated:
                     column_sum = resident_term(jobs, job_count, DELTA, GROUP, SETUP) + row_sums(partial, SETUP)

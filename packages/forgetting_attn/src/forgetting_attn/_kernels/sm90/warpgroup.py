@@ -57,6 +57,17 @@ def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, RESULT_COLUMNS: gl.constexp
 
 
 @gluon.jit
+def masked_tiles(job: Job) -> gl.tensor:
+    """For a job that has tiles.
+
+    The loop over them must be known to run. ptxas 12.8 computes a resident tile's matmul descriptors once, just inside
+    that loop's guard, and also uses them in the loop over whole tiles: with no masked tile, they are garbage.
+    """
+    gl.assume(job.masked_tiles > 0)
+    return job.masked_tiles
+
+
+@gluon.jit
 def take_resident(ring: Ring, count: gl.tensor, SETUP: gl.constexpr) -> gl.base_value:
     """The left operand of `start_product`. End its use with `drop_resident`."""
     wait_full(ring, count)

@@ -13,6 +13,7 @@ from .warpgroup import (
     as_operand,
     drop_resident,
     masked_gate_terms,
+    masked_tiles,
     memory_layout,
     no_partial_sums,
     partial_sums,
@@ -111,14 +112,15 @@ def grad_queries(
 
             q, grads = take_resident(queries, query_count, SETUP), take_resident(grad_outs, query_count, SETUP)
             held = (q, grads, bias, delta)
-            whole, stop = count + job.masked_tiles, count + job.tiles
-            for tile in range(count, whole):
-                state = _step(state, held, jobs, job_count, keys, values, tile, log2_scale, window, True, GROUP, SETUP)
-            for tile in range(whole, stop):
+            for index in range(masked_tiles(job)):
+                state = _step(
+                    state, held, jobs, job_count, keys, values, count + index, log2_scale, window, True, GROUP, SETUP
+                )
+            for tile in range(count + job.masked_tiles, count + job.tiles):
                 state = _step(state, held, jobs, job_count, keys, values, tile, log2_scale, window, False, GROUP, SETUP)
             drop_resident(queries, query_count, SETUP)
             drop_resident(grad_outs, query_count, SETUP)
-            query_count, count = query_count + 2, stop
+            query_count, count = query_count + 2, count + job.tiles
 
         job = read_job(jobs, job_count)
         live = resident_positions(jobs, job_count, GROUP, SETUP) != HIDDEN_QUERY

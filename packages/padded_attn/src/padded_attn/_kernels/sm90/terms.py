@@ -1,7 +1,8 @@
 # A copy of shared/src/kernel_shared/copied/_kernels/sm90/terms.py. Edit that file and run `nox -s sync`.
 """What the loader hands to the math warpgroups beside the tiles: a job, and a few *terms* for each token.
 
-All logarithms are to base 2. A job's first tiles are *masked* and the rest are *whole*. With q.k scaled, a logit is
+All logarithms are to base 2. A job's first tiles, at least one, are *masked*, and the rest are *whole*. With q.k
+scaled, a logit is
 
     whole:   q.k + resident BIAS + streamed BIAS
     masked:  q.k + (resident COARSE + streamed COARSE) + (resident FINE + streamed BIAS)

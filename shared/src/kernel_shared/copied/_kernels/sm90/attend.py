@@ -19,6 +19,7 @@ from .warpgroup import (
     as_rows_of,
     drop_resident,
     masked_gate_terms,
+    masked_tiles,
     no_partial_sums,
     partial_sums,
     resident_positions,
@@ -87,7 +88,7 @@ def attend(
     SPEC: gl.constexpr,
     SETUP: gl.constexpr,
 ) -> None:
-    """A job with tiles starts with a masked one. `save_rows(saved, job, rows, lse, live)` stores the log-sum-exp."""
+    """`save_rows(saved, job, rows, lse, live)` stores the log-sum-exp."""
     jobs, queries, keys, values = queues.jobs, queues.resident[0], queues.first, queues.second
     out_view, schedule, scale, window, saved = operands
     scale *= LOG2_E
@@ -104,7 +105,7 @@ def attend(
 
             # Masked tiles, one after the other. The last one leaves its weights for the next loop.
             weights = as_operand(zeros(SETUP.step), DTYPE, SPEC.value_width)
-            for index in range(job.masked_tiles):
+            for index in range(masked_tiles(job)):
                 if index > 0:
                     out = _add_values(out, weights, values, count - 1)
                 wait_full(keys.ring, count)

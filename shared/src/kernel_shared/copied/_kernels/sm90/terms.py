@@ -1,6 +1,7 @@
 """What the loader hands to the math warpgroups beside the tiles: a job, and a few *terms* for each token.
 
-All logarithms are to base 2. A job's first tiles are *masked* and the rest are *whole*. With q.k scaled, a logit is
+All logarithms are to base 2. A job's first tiles, at least one, are *masked*, and the rest are *whole*. With q.k
+scaled, a logit is
 
     whole:   q.k + resident BIAS + streamed BIAS
     masked:  q.k + (resident COARSE + streamed COARSE) + (resident FINE + streamed BIAS)
