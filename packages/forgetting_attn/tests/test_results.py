@@ -97,7 +97,8 @@ def test_every_tile_row(device, make_inputs, check, monkeypatch, name, width):
     if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these rows need Hopper's shared memory")
     for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
-        monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
+        if width in table:
+            monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), window_size=330)
 

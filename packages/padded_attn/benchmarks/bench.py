@@ -1,7 +1,7 @@
 """Times the kernels beside other ways to honour a mask. Times are in ms unless the name says otherwise."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -50,17 +50,22 @@ def _boundaries(mask: Tensor) -> Tensor:
     return pad(mask.sum(1).cumsum(0), (1, 0)).int()
 
 
-def fa3_unpadding(workload: Workload) -> Attention:
-    """Gathers the real tokens and scatters the result. Their indices are found outside the timed call."""
+def fa3_unpadding(workload: Workload, *, scan_once: bool = False) -> Attention:
+    """Gathers the real tokens and scatters the result. Finding them waits for the GPU, unless it is done only once."""
     from fa3_fwd_interface import flash_attn_varlen_func
 
     mask = workload.mask()
     assert mask is not None
-    real, boundaries = mask.flatten().nonzero()[:, 0], _boundaries(mask)
+
+    def scan() -> tuple[Tensor, Tensor, int]:
+        return mask.flatten().nonzero()[:, 0], _boundaries(mask), int(mask.sum(1).max())
+
+    found = cache(scan) if scan_once else scan
 
     def attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        real, boundaries, longest = found()
         packed = [x.flatten(0, 1)[real] for x in (q, k, v)]
-        out = flash_attn_varlen_func(*packed, boundaries, boundaries, workload.tokens, workload.tokens)
+        out = flash_attn_varlen_func(*packed, boundaries, boundaries, longest, longest)
         return torch.zeros_like(q).flatten(0, 1).index_copy_(0, real, out).view_as(q)
 
     return attention
@@ -89,7 +94,9 @@ def cases() -> list[Case]:
                 Case(label, "FlexAttention", partial(timed, flex, workload), compare=True),
             ]
             if timed is forward and workload.padding:
-                result.append(Case(label, "FA3, unpadding", partial(forward, fa3_unpadding, workload), compare=True))
+                for peer, scan_once in (("FA3, unpadding", False), ("FA3, unpadding, indices given", True)):
+                    contender = partial(fa3_unpadding, scan_once=scan_once)
+                    result.append(Case(label, peer, partial(forward, contender, workload), compare=True))
             if timed is forward:
                 result.append(Case(label, "FA3, packed input", partial(fa3_packed, workload)))
     for workload in (*workloads.HEAD_SIZES, workloads.CROSS, *workloads.DECODE):

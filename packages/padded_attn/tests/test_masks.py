@@ -5,7 +5,7 @@ import torch
 
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads
-from padded_attn import padded_attention, reference
+from padded_attn import _tuning, padded_attention, reference
 
 PATTERNS = {
     "right": [(0, 200)],
@@ -64,6 +64,18 @@ def test_a_mask_longer_than_one_step_of_the_plan(make_inputs, make_mask, check):
 def test_one_query_after_left_padding(make_inputs, make_mask, check, keys):
     mask = make_mask(keys, [(keys // 2, keys)], [(0, keys)], [])
     check(make_inputs(3, keys, (6, 2), queries=1), mask, causal=True, atol=1e-5)
+
+
+@pytest.mark.parametrize(("queries", "heads"), [(1, (6, 2)), (1, (2, 2)), (5, (2, 1))])
+def test_few_queries_with_the_keys_split(make_inputs, make_mask, monkeypatch, queries, heads):
+    monkeypatch.setattr(_tuning, "SPLIT_PROGRAMS_PER_MULTIPROCESSOR", 100)
+    inputs = make_inputs(4, 800, heads, queries=queries)
+    mask = make_mask(800, [(70, 300), (330, 800)], [(798, 800)], [], [(0, 800)])
+    options = {"query_mask": make_mask(queries, *[[(0, 5)]] * 3, []), "causal": True, "return_lse": True}
+    expected = reference.padded_attention(*(x.double() for x in inputs), mask, **options)
+    inputs[1][~mask] = inputs[2][~mask] = torch.nan
+    for got, wanted in zip(padded_attention(*inputs, mask, **options), expected, strict=True):
+        assert_close(got, wanted)
 
 
 @pytest.mark.parametrize("hidden", [100, torch.nan])

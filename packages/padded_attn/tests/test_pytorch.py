@@ -8,9 +8,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import padded_attn
-from kernel_shared import testing
+from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits, output_and_grads
-from padded_attn import _ops, padded_attention
+from padded_attn import _ops, _shortcuts, padded_attention, reference
 
 
 def train_step(attend, q, k, v, mask):
@@ -28,6 +28,20 @@ def test_compile_with_dynamic_shapes(masked_inputs):
         inputs = masked_inputs(keys)
         with torch.compiler.set_stance(stance):
             assert_same_bits(train_step(compiled, *inputs), train_step(padded_attention, *inputs))
+
+
+@pytest.mark.parametrize("mask_shape", [(2, 40), (2, 1, 1, 40)])
+def test_repeated_calls_see_new_tensors_and_layouts(masked_inputs, mask_shape):
+    for layout in (torch.clone, torch.clone, testing.scrambled, testing.scrambled, torch.clone):
+        *inputs, mask = masked_inputs(40)
+        actual = padded_attention(*map(layout, inputs), layout(mask.view(mask_shape)), return_lse=True)
+        expected = reference.padded_attention(*(x.double() for x in inputs), mask, return_lse=True)
+        for got, wanted in zip(actual, expected, strict=True):
+            assert_close(got, wanted)
+    assert len(_shortcuts.SHORTCUTS) == 2
+    assert padded_attention(inputs[0].requires_grad_(), *inputs[1:], mask.view(mask_shape), return_lse=True)[0].grad_fn
+    with pytest.raises(TypeError, match="causal must be a bool"):
+        padded_attention(inputs[0].detach(), *inputs[1:], mask.view(mask_shape), causal=0, return_lse=True)
 
 
 def test_opcheck(masked_inputs):

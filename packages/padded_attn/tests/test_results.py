@@ -81,6 +81,7 @@ def test_full_size(make_inputs, make_mask, check, heads, size, causal):
 TABLES = {
     "pipelined": (_tuning.PIPELINED_FORWARD, _tuning.PIPELINED_GRAD_QUERIES, _tuning.PIPELINED_GRAD_KEYS),
     "hopper": (_tuning.HOPPER_FORWARD, _tuning.HOPPER_GRAD_QUERIES, _tuning.HOPPER_GRAD_KEYS),
+    "few queries": (_tuning.FEW_QUERIES, _tuning.PORTABLE, _tuning.PORTABLE),
     "portable": (_tuning.PORTABLE,) * 3,
     "float32": (_tuning.FLOAT32,) * 3,
 }
@@ -91,7 +92,8 @@ def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, name
     if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these rows need a Hopper GPU")
     for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
-        monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
+        if width in table:
+            monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     mask = make_mask(keys, [(0, 20), (100, keys)])
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), mask, query_mask=mask, causal=True)

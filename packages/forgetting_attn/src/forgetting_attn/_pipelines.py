@@ -38,6 +38,8 @@ class Pipeline(NamedTuple):
     """Whether the resident tiles move to registers, which saves shared memory's bandwidth."""
     optimistic: bool = False
     """Forward pass in bf16 only: try the softmax without a running maximum first."""
+    take_turns: bool = False
+    """Whether the warpgroups alternate in computing weights, so that one's matmuls run beside the other's."""
 
 
 class Setup(NamedTuple):
@@ -50,6 +52,7 @@ class Setup(NamedTuple):
     registers: int
     in_registers: bool
     optimistic: bool
+    take_turns: bool
     gated: bool
     retry: int = 0
 
@@ -73,7 +76,7 @@ class Shape(NamedTuple):
 def shape_of(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Shape:
     device, width = device_info(q.device), max(64, padded_width(max(q.shape[3], v.shape[3])))
     # Compiling Gluon for another GPU would abort the process.
-    can_pipeline = device.is_hopper and _KNOWN_TRITON and width <= 128 and min(q.shape[3], v.shape[3]) > 32
+    can_pipeline = device.is_hopper and _KNOWN_TRITON and min(q.shape[3], v.shape[3]) > 32
     can_pipeline = can_pipeline and all(map(suits_tma, (q, k, v, *others)))
     return Shape(device, q.dtype, width, q.shape[1], k.shape[1], can_pipeline)
 

@@ -17,26 +17,30 @@ class Tiles(NamedTuple):
     """Forward pass in bf16 only: try the softmax without a running maximum first."""
 
 
-PIPELINED_FORWARD = {64: Pipeline(128, 4, 4, 2, optimistic=True), 128: Pipeline(128, 2, 2, 2, optimistic=True)}
-PIPELINED_GRAD_QUERIES = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(128, 2, 2, 1, 240)}
+PIPELINED_FORWARD = {
+    64: Pipeline(128, 4, 4, in_registers=True, optimistic=True),
+    128: Pipeline(128, 2, 3, optimistic=True),
+    256: Pipeline(64, 2, 2, optimistic=True),
+}
+PIPELINED_GRAD_QUERIES = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(64, 4, 4, 1, 240, in_registers=True)}
 PIPELINED_GRAD_KEYS = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(64, 4, 4, 1, 240)}
 # Below this many queries, a pipeline has no time to earn its set-up.
 SHORTEST_PIPELINED = 256
 
 HOPPER_FORWARD = {
-    64: Tiles(64, 128, 4, 2, tma=True, optimistic=True),
+    64: Tiles(128, 64, 4, 3, tma=True, optimistic=True),
     128: Tiles(128, 128, 8, 3, tma=True, optimistic=True),
     256: Tiles(128, 64, 8, 2, tma=True, optimistic=True),
 }
 HOPPER_GRAD_QUERIES = {
     64: Tiles(64, 64, 4, 3, tma=True),
     128: Tiles(64, 64, 4, 2, tma=True),
-    256: Tiles(64, 32, 4, 2, tma=True),
+    256: Tiles(128, 32, 8, 2, tma=True),
 }
 HOPPER_GRAD_KEYS = {
     64: Tiles(64, 64, 4, 2, tma=True),
     128: Tiles(64, 64, 4, 2, tma=True),
-    256: Tiles(32, 64, 8, 2, tma=True),
+    256: Tiles(64, 64, 8, 2, tma=True),
 }
 # For all three kernels on any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
 PORTABLE = {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
@@ -59,6 +63,6 @@ def select_grad_keys(shape: Shape) -> Tiles | Pipeline:
 def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], shape: Shape) -> Tiles | Pipeline:
     if shape.dtype == torch.float32:
         return FLOAT32[shape.width]
-    if shape.can_pipeline and shape.queries >= SHORTEST_PIPELINED:
+    if shape.can_pipeline and shape.width in pipelined and shape.queries >= SHORTEST_PIPELINED:
         return pipelined[shape.width]
     return (hopper if shape.device.is_hopper else PORTABLE)[shape.width]

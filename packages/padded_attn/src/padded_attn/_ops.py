@@ -1,11 +1,14 @@
 """Connects the launchers to autograd and `torch.compile`. Triton is imported at the first launch."""
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
+from ._shortcuts import remember
 
 
 def attend(
@@ -16,16 +19,33 @@ def attend(
     query_mask: Tensor | None,
     causal: bool,
     scale: float,
-    return_lse: bool,
-) -> Tensor | tuple[Tensor, Tensor]:
+    key: Hashable | None,
+) -> tuple[Tensor, Tensor]:
+    """`key` is the call's `shortcut_key`."""
     arguments = (q, k, v, key_mask, query_mask, causal, scale)
     if is_traced(q):
-        out, lse = _forward_op(*arguments)
-    elif needs_grad(q, k, v):
-        out, lse = _Attend.apply(*arguments)
-    else:
-        out, lse = _forward(*arguments)
-    return (out, lse) if return_lse else out
+        return _forward_op(*arguments)
+    if needs_grad(q, k, v):
+        return _Attend.apply(*arguments)
+    from . import _launch
+
+    out, lse = _empty_results(q, k, v)
+    repeat = _launch.forward(q, k, v, key_mask, query_mask, causal, float(scale), out, lse)
+    if key is not None and repeat is not None:
+        remember(key, partial(_shortcut, repeat, tuple(out.shape), tuple(lse.shape)))
+    return out, lse
+
+
+def _shortcut(
+    repeat: Callable[..., None],
+    out_shape: tuple[int, ...],
+    lse_shape: tuple[int, ...],
+    q: Tensor,
+    *others: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    out, lse = q.new_empty(out_shape), q.new_empty(lse_shape, dtype=torch.float32)
+    repeat(q, *others, out, lse)
+    return out, lse
 
 
 def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
@@ -60,10 +80,12 @@ def _gradients(
     causal: bool,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from . import _launch
+    from . import _launch_backward
 
     gradients = _empty_gradients(q, k, v)
-    _launch.backward(q, k, v, key_mask, query_mask, causal, float(scale), out, lse, grad_out, grad_lse, *gradients)
+    _launch_backward.backward(
+        q, k, v, key_mask, query_mask, causal, float(scale), out, lse, grad_out, grad_lse, *gradients
+    )
     return gradients
 
 

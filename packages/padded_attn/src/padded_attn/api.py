@@ -8,6 +8,7 @@ from . import _checks, _ops, reference
 from ._arguments import KERNEL_FLOATS, check_tensor
 from ._dispatch import Backend, uses_triton
 from ._heads import autocast, resolve_scale
+from ._shortcuts import SHORTCUTS, shortcut_key
 
 
 @overload
@@ -70,11 +71,17 @@ def padded_attention(
         `-inf`. Hidden tokens have no effect even if they hold NaN, and get zero gradients. Gradients flow from both
         results to q, k and v.
     """
+    key = shortcut_key((q, k, v, key_mask, query_mask), (causal, scale, return_lse, backend))
+    if key is not None and (shortcut := SHORTCUTS.get(key)):
+        out, lse = shortcut(q, k, v, key_mask, query_mask)
+        return (out, lse) if return_lse else out
+
     q, k, v = autocast(q, k, v)
     key_mask = _checks.checked_key_mask(q, k, v, key_mask, query_mask, causal, scale, return_lse)
-    if uses_triton(backend, q.device):
-        check_tensor("q", q, KERNEL_FLOATS)
-        return _ops.attend(q, k, v, key_mask, query_mask, causal, resolve_scale(scale, q), return_lse)
-    return reference.padded_attention(
-        q, k, v, key_mask, query_mask=query_mask, causal=causal, scale=scale, return_lse=return_lse
-    )
+    if not uses_triton(backend, q.device):
+        return reference.padded_attention(
+            q, k, v, key_mask, query_mask=query_mask, causal=causal, scale=scale, return_lse=return_lse
+        )
+    check_tensor("q", q, KERNEL_FLOATS)
+    out, lse = _ops.attend(q, k, v, key_mask, query_mask, causal, resolve_scale(scale, q), key)
+    return (out, lse) if return_lse else out

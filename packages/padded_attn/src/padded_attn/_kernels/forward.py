@@ -1,7 +1,8 @@
 """out[i] = sum over the visible j of softmax_j(scale q[i].k[j]) v[j]
 
 One program owns one tile of queries of one head. It visits the whole key tiles without a mask, then those that need
-one. A hidden token is never read.
+one. A hidden token is never read. With several `splits` it takes a share of the tiles, and writes to its own batch row
+of a larger output for `merge.py`.
 """
 
 import triton
@@ -26,7 +27,7 @@ def _absorb(
     return out, new_peak, weight * rescale + tl.sum(weights, 1)
 
 
-@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "queries", "keys", "reach", "wave"])
+@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "queries", "keys", "reach", "wave", "splits"])
 def forward_kernel(
     q: tl.tuple,
     k: tl.tuple,
@@ -46,11 +47,15 @@ def forward_kernel(
     reach: tl.tensor,
     scale: tl.tensor,
     wave: tl.tensor,
+    splits: tl.tensor,
     SPEC: tl.constexpr,
     NEGATIVE_SCALE: tl.constexpr,
+    GROUPS_AS_QUERIES: tl.constexpr,
 ) -> None:
+    """With GROUPS_AS_QUERIES, `lse` is laid out as `[B, heads, queries]`."""
+    split = tl.program_id(0) % splits
     tiles = tl.cdiv(queries, SPEC.block_queries)
-    batch_head, tile = assign_work(tl.program_id(0), batch_heads, tiles, wave)
+    batch_head, tile = assign_work(tl.program_id(0) // splits, batch_heads, tiles, wave)
     batch, head = batch_head // heads, batch_head % heads
     start = (tiles - 1 - tile) * SPEC.block_queries
     rows = start + tl.arange(0, SPEC.block_queries)
@@ -65,15 +70,17 @@ def forward_kernel(
     no_weight = tl.full([SPEC.block_queries], 0, tl.float32)
     state = (tl.full([SPEC.block_queries, SPEC.value_width], 0, tl.float32), no_weight + NO_LOGIT, no_weight)
     # Each tile's number is read a step early. Otherwise Triton would spend half of the pipeline's depth on it.
-    number = whole_tile(key_plan, walk, 0)
-    for index in range(walk.whole_tiles):
+    share = tl.cdiv(walk.whole_tiles, splits)
+    first = tl.minimum(split * share, walk.whole_tiles)
+    number = whole_tile(key_plan, walk, first)
+    for index in range(first, tl.minimum(first + share, walk.whole_tiles)):
         position = number * SPEC.block_keys
         number = whole_tile(key_plan, walk, index + 1)
         key_tile = load_whole_tile(k_head, k_descriptor, position, SPEC.block_keys, SPEC.key_size, SPEC.key_width)
         values = load_whole_tile(v_head, v_descriptor, position, SPEC.block_keys, SPEC.value_size, SPEC.value_width)
         state = _absorb(state, tl.dot(query_tile, key_tile.T, input_precision=SPEC.precision), scale, values, SPEC)
 
-    for index in tl.range(walk.masked_tiles, num_stages=1):
+    for index in tl.range(splits - 1 - split, walk.masked_tiles, splits, num_stages=1):
         position = masked_tile(key_plan, walk, index) * SPEC.block_keys
         columns = position + tl.arange(0, SPEC.block_keys)
         real_keys = is_real(key_mask, batch, columns, keys)
@@ -86,6 +93,11 @@ def forward_kernel(
     result, peak, weight = state
     sees = real & (weight != 0)
     log_weight = tl.where(sees, (peak + tl.log2(weight)) * (1 / LOG2_E), float("-inf"))
-    tl.store(lse + (batch.to(tl.int64) * queries + rows) * heads + head, log_weight, rows < queries)
+    out_batch = batch * splits + split
+    lse += out_batch.to(tl.int64) * queries * heads
+    if GROUPS_AS_QUERIES:
+        tl.store(lse + head * queries + rows, log_weight, rows < queries)
+    else:
+        tl.store(lse + rows.to(tl.int64) * heads + head, log_weight, rows < queries)
     result = tl.where(sees[:, None], result * (1 / weight)[:, None], 0.0)
-    store_rows(head_of(out, batch, head, 0, SPEC), start, rows < queries, result, SPEC.value_size)
+    store_rows(head_of(out, out_batch, head, 0, SPEC), start, rows < queries, result, SPEC.value_size)

@@ -7,11 +7,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ..tiles import LOG2_E, head_of
 from .queues import Queues
-from .rings import Ring, buffer, release, wait_full
-from .terms import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, Channel, read_job
+from .rings import buffer, release, wait_full
+from .terms import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, read_job
 from .warpgroup import (
     as_operand,
+    begin_turn,
     drop_resident,
+    end_turn,
     masked_gate_terms,
     masked_tiles,
     memory_layout,
@@ -37,10 +39,8 @@ from .warpgroup import (
 def _step(
     state: gl.tuple,
     held: gl.tuple,
-    jobs: Channel,
+    queues: Queues,
     job_count: gl.tensor,
-    keys: Channel,
-    values: Ring,
     count: gl.tensor,
     scale: gl.tensor,
     window: gl.tensor,
@@ -50,6 +50,7 @@ def _step(
 ) -> tuple[gl.tensor, gl.tensor]:
     result, row_sum = state
     q, grads, bias, delta = held
+    jobs, keys, values = queues.jobs, queues.first, queues.second
     wait_full(keys.ring, count)
     if MASKED:
         zero_hidden_rows(keys.ring, keys, count, HIDDEN_KEY)
@@ -58,6 +59,7 @@ def _step(
     pending_grads = start_product(grads, values, count)
 
     logits = warpgroup_mma_wait(1, deps=[pending_scores]) * scale
+    begin_turn(queues.turns, count, GROUP, SETUP)
     if not SETUP.gated:
         logits += bias[:, None]
     elif MASKED:
@@ -67,6 +69,7 @@ def _step(
     weights = gl.exp2(logits)
     wait_full(values, count)  # It has arrived, but this keeps ptxas from moving the next wait above the exponentials.
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
+    end_turn(queues.turns, GROUP, SETUP)
     release(values, count)
 
     grad_logits = weights * (grad_weights - delta[:, None])
@@ -92,7 +95,7 @@ def grad_queries(
     SETUP: gl.constexpr,
 ) -> None:
     """`save_rows(saved, job, rows, bias, delta, row_sum)` stores what the keys' kernel needs."""
-    jobs, keys, values = queues.jobs, queues.first, queues.second
+    jobs = queues.jobs
     queries, grad_outs = queues.resident
     out_view, grad_view, scale, window, saved = operands
     job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(GROUP), gl.to_tensor(0)
@@ -113,11 +116,9 @@ def grad_queries(
             q, grads = take_resident(queries, query_count, SETUP), take_resident(grad_outs, query_count, SETUP)
             held = (q, grads, bias, delta)
             for index in range(masked_tiles(job)):
-                state = _step(
-                    state, held, jobs, job_count, keys, values, count + index, log2_scale, window, True, GROUP, SETUP
-                )
+                state = _step(state, held, queues, job_count, count + index, log2_scale, window, True, GROUP, SETUP)
             for tile in range(count + job.masked_tiles, count + job.tiles):
-                state = _step(state, held, jobs, job_count, keys, values, tile, log2_scale, window, False, GROUP, SETUP)
+                state = _step(state, held, queues, job_count, tile, log2_scale, window, False, GROUP, SETUP)
             drop_resident(queries, query_count, SETUP)
             drop_resident(grad_outs, query_count, SETUP)
             query_count, count = query_count + 2, count + job.tiles

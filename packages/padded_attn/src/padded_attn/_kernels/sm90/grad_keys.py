@@ -10,11 +10,13 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ..tiles import LOG2_E, head_of
 from .queues import Queues
-from .rings import Ring, buffer, release, wait_full
-from .terms import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, Channel, read_job
+from .rings import buffer, release, wait_full
+from .terms import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, read_job
 from .warpgroup import (
     as_operand,
+    begin_turn,
     drop_resident,
+    end_turn,
     masked_gate_terms,
     masked_tiles,
     no_partial_sums,
@@ -38,10 +40,8 @@ from .warpgroup import (
 def _step(
     state: gl.tuple,
     held: gl.tuple,
-    jobs: Channel,
+    queues: Queues,
     job_count: gl.tensor,
-    queries: Channel,
-    grad_outs: Ring,
     count: gl.tensor,
     scale: gl.tensor,
     window: gl.tensor,
@@ -51,6 +51,7 @@ def _step(
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     grad_k, grad_v, column_sum = state
     k, v, bias = held
+    jobs, queries, grad_outs = queues.jobs, queues.first, queues.second
     wait_full(queries.ring, count)
     if MASKED:
         zero_hidden_rows(queries.ring, queries, count, HIDDEN_QUERY)
@@ -60,6 +61,7 @@ def _step(
     pending_grads = start_product(v, grad_outs, count)
 
     logits = warpgroup_mma_wait(1, deps=[pending_scores]) * scale
+    begin_turn(queues.turns, count, GROUP, SETUP)
     if SETUP.gated and MASKED:
         logits += masked_gate_terms(jobs, job_count, queries, count, GROUP, SETUP)
     else:
@@ -76,6 +78,7 @@ def _step(
         grad_outs, count
     )  # It has arrived, but this keeps ptxas from moving the next wait above the exponentials.
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
+    end_turn(queues.turns, GROUP, SETUP)
 
     grad_logits = weights * (grad_weights - streamed_term(queries, count, DELTA)[None, :])
     if SETUP.gated:
@@ -100,7 +103,7 @@ def grad_keys(
     SETUP: gl.constexpr,
 ) -> None:
     """If SETUP.gated, `save_columns(saved, job, rows, column_sum, GROUP)` stores each loaded job's sums of dS."""
-    jobs, queries, grad_outs = queues.jobs, queues.first, queues.second
+    jobs = queues.jobs
     keys, values = queues.resident
     grad_k_view, grad_v_view, group, scale, window, saved = operands
     job_count, key_count, count = gl.to_tensor(0), gl.to_tensor(GROUP), gl.to_tensor(0)
@@ -122,10 +125,8 @@ def grad_keys(
                         state = _step(
                             state,
                             held,
-                            jobs,
+                            queues,
                             job_count,
-                            queries,
-                            grad_outs,
                             count + index,
                             log2_scale,
                             window,
@@ -137,10 +138,8 @@ def grad_keys(
                         state = _step(
                             state,
                             held,
-                            jobs,
+                            queues,
                             job_count,
-                            queries,
-                            grad_outs,
                             tile,
                             log2_scale,
                             window,
