@@ -136,6 +136,12 @@ def test_decoding_goes_past_a_window_that_holds_the_prompt(compare, small, promp
     compare(model, generation(prompts, cache_implementation=cache))
 
 
+@torch.no_grad()
+def test_a_window_that_no_layer_uses_is_not_refused(compare, small, batch):
+    model = small("Qwen2Moe", **DECODER, mlp_only_layers=[0, 1])
+    compare(model, lambda model: {"out": model(**batch)[0]})
+
+
 @pytest.mark.parametrize(("queries", "is_causal"), [(12, None), (5, None), (1, None), (12, False)])
 def test_a_layer_that_passes_no_mask(device, queries, is_causal):
     q, k, v = (torch.randn(2, 2, tokens, 32, device=device) for tokens in (queries, 12, 12))

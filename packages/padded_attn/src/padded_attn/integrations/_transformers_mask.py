@@ -20,6 +20,8 @@ class PaddedAttnMask:
     live_keys: int | Tensor | None = None
     """Of a partly filled static cache, the slots to read so that the last key belongs to the last query: how many,
     or their order if that count lives on the device."""
+    refusal: str | None = None
+    """Why the kernel cannot follow this pattern. Raised on use, since some models build masks that no layer reads."""
 
     # With a static cache, `generate` builds the mask and the model builds it again. This tells both that it is done.
     ndim = 4
@@ -77,17 +79,19 @@ def build_mask(
     if local_size is not None and (allow_is_causal_skip or allow_is_bidirectional_skip):
         tokens = q_offset + q_length if allow_is_causal_skip else max(q_offset + q_length, kv_offset + kv_length)
         if tokens > local_size:
-            raise NotImplementedError(
+            refusal = (
                 f"padded_attn has no sliding window or chunked attention, and {tokens} tokens exceed this model's "
                 f"window of {local_size}; use attn_implementation='sdpa'"
             )
+            return PaddedAttnMask(shape, False, None, refusal=refusal)
         plain_causal, plain_bidirectional = allow_is_causal_skip, allow_is_bidirectional_skip
     if not plain_causal and not plain_bidirectional:
-        raise NotImplementedError(
+        refusal = (
             "padded_attn takes padding with causal or bidirectional attention, but this call lays another pattern over "
             "it: packed position_ids, blocks of tokens, or a mask function. Under torch.compile, transformers assumes "
             "packing unless an attention_mask is passed"
         )
+        return PaddedAttnMask(shape, False, None, refusal=refusal)
 
     real = attention_mask
     if real is not None:

@@ -56,6 +56,8 @@ def _attention(
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     mask: Tensor | None
     if isinstance(attention_mask, PaddedAttnMask):
+        if attention_mask.refusal:
+            raise NotImplementedError(attention_mask.refusal)
         causal, mask = attention_mask.causal, attention_mask.real_keys
         if causal and attention_mask.shape[2:] != (q.shape[1], k.shape[1]):
             raise ValueError(
