@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-PEER_DISTRIBUTIONS = ("fla-core", "liger-kernel", "fa3-fwd", "sgl-deep-gemm", "lmdeploy")
+PEER_DISTRIBUTIONS = ("fla-core", "liger-kernel", "fa3-fwd", "sgl-deep-gemm", "lmdeploy", "transformers", "diffusers")
 
 
 def lmdeploy_kernels(name: str) -> ModuleType:

@@ -1,0 +1,102 @@
+"""Finds a fault of ptxas 12.8 in compiled Hopper code.
+
+It may compute a matmul's shared-memory descriptor inside one loop's guard, and use it in a later loop too. When the
+first loop is skipped, the matmul silently reads the wrong memory. The upper half of a descriptor is a constant, so the
+fault shows as a register that holds that constant on some paths to the matmul and not on others.
+"""
+
+import re
+from typing import NamedTuple, TypeAlias
+
+_Values: TypeAlias = frozenset[int | None]
+"""What a register may hold. `None` stands for anything."""
+_State: TypeAlias = dict[str, _Values]
+
+_UNKNOWN: _Values = frozenset([None])
+_COPIES = ("UMOV", "MOV", "R2UR", "LDL", "LDL.LU")
+_JUMPS = ("BRA", "BRX", "EXIT")
+
+
+class _Instruction(NamedTuple):
+    address: int
+    guarded: bool
+    name: str
+    operands: list[str]
+
+    @property
+    def never_falls_through(self) -> bool:
+        return self.name.startswith(_JUMPS) and not self.guarded and len(self.operands) == 1
+
+
+def matmuls_with_unset_descriptors(listing: str) -> list[int]:
+    """The addresses of the faulty matmuls in the output of `cuobjdump -sass`."""
+    code = [
+        _Instruction(int(address, 16), bool(guard), name, operands.replace(".reuse", "").strip().split(", "))
+        for address, guard, name, operands in re.findall(r"/\*([0-9a-f]{4,6})\*/\s+(@\S+ )?([\w.]+)(.*?);", listing)
+    ]
+    if not any("GMMA" in instruction.name for instruction in code):
+        return []
+    faulty = []
+    for index, state in _states_before(code).items():
+        if "GMMA" in code[index].name:
+            first = int(re.findall(r"gdesc\[UR(\d+)\]", " ".join(code[index].operands))[0])
+            upper_halves = (first + 1, first + 3) if code[index].operands[1].startswith("gdesc") else (first + 3,)
+            if any(len(state.get(f"UR{number}", _UNKNOWN)) > 1 for number in upper_halves):
+                faulty.append(code[index].address)
+    return sorted(faulty)
+
+
+def _states_before(code: list[_Instruction]) -> dict[int, _State]:
+    index_at = {instruction.address: index for index, instruction in enumerate(code)}
+    states: dict[int, _State] = {}
+    # The partitions of a warp-specialised kernel are reached only through a jump table, so each gets a start of its own.
+    for start in range(len(code)):
+        if start in states:
+            continue
+        states[start], pending = {}, [start]
+        while pending:
+            index = pending.pop()
+            instruction, after = code[index], _execute(code[index], states[index])
+            successors = [] if instruction.never_falls_through or index + 1 == len(code) else [index + 1]
+            if instruction.name.startswith("BRA"):
+                successors.append(index_at[int(instruction.operands[-1], 16)])
+            for successor in successors:
+                joined = _join(states[successor], after) if successor in states else after
+                if joined != states.get(successor):
+                    states[successor] = joined
+                    pending.append(successor)
+    return states
+
+
+def _join(first: _State, second: _State) -> _State:
+    return {name: first.get(name, _UNKNOWN) | second.get(name, _UNKNOWN) for name in first.keys() | second.keys()}
+
+
+def _execute(instruction: _Instruction, state: _State) -> _State:
+    name, operands = instruction.name, instruction.operands
+    # Predicates, such as carries, do not matter here.
+    target, *sources = [operand for operand in operands if not re.fullmatch(r"!?U?P\w", operand)] or [""]
+    if not re.fullmatch(r"U?R\d+", target) and not name.startswith("STL"):
+        return state
+    written = {target: _UNKNOWN}
+    if name in (*_COPIES, "STL") or (name in ("IMAD.U32", "IMAD.MOV.U32") and sources[:2] == ["RZ", "RZ"]):
+        written[target] = _values(sources[-1], state)
+    elif name == "UIADD3.X":
+        sums: _Values = frozenset([0])
+        for source in sources:
+            sums = frozenset(None if a is None or b is None else a + b for a in sums for b in _values(source, state))
+        written[target] = sums if len(sums) <= 2 else _UNKNOWN
+    elif "64" in name or "WIDE" in name:
+        written[_next(target)] = _values(_next(sources[0]), state) if name == "UIADD3.64" else _UNKNOWN
+    after = {key: values for key, values in (state | written).items() if values != _UNKNOWN}
+    return _join(state, after) if instruction.guarded else after
+
+
+def _values(operand: str, state: _State) -> _Values:
+    if operand == "URZ":
+        return frozenset([0])
+    return frozenset([int(operand, 16)]) if re.fullmatch(r"0x\w+", operand) else state.get(operand, _UNKNOWN)
+
+
+def _next(register: str) -> str:
+    return re.sub(r"\d+$", lambda number: str(int(number[0]) + 1), register)
