@@ -1,6 +1,6 @@
 """Forgetting Transformer attention in Triton."""
 
 from . import reference
-from .api import parallel_forgetting_attn
+from .api import forgetting_attn_decode, parallel_forgetting_attn, pruned_share
 
-__all__ = ["parallel_forgetting_attn", "reference"]
+__all__ = ["forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share", "reference"]

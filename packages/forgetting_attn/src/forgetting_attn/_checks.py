@@ -35,6 +35,32 @@ def check_attention(
         raise ValueError("seq_start must be None when cu_seqlens is given; start cu_seqlens at the first real token")
 
 
+def check_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    g_cache: Tensor,
+    cache_seqlens: Tensor,
+    scale: float | None,
+    window_size: int | None,
+    seq_start: Tensor | None,
+) -> None:
+    # The caches are checked under their own names first. The common checks would call them k, v and g.
+    check_tensor("q", q, FLOATS)
+    check_shape("q", q, "B, 1, HQ, K", (None, 1, None, None))
+    batch, _, heads, key_size = q.shape
+    check_tensor("k_cache", k_cache, (q.dtype,), q.device)
+    check_shape("k_cache", k_cache, "B, Tmax, H, K", (batch, None, None, key_size))
+    _, capacity, key_heads, _ = k_cache.shape
+    check_tensor("v_cache", v_cache, (q.dtype,), q.device)
+    check_shape("v_cache", v_cache, "B, Tmax, H, V", (batch, capacity, key_heads, None))
+    check_tensor("g_cache", g_cache, FLOATS, q.device)
+    check_shape("g_cache", g_cache, "B, Tmax, HQ", (batch, capacity, heads))
+    check_tensor("cache_seqlens", cache_seqlens, INDICES, q.device)
+    check_shape("cache_seqlens", cache_seqlens, "B", (batch,))
+    _check_gated_heads(q, k_cache, v_cache, g_cache, scale, window_size, seq_start)
+
+
 def _check_gated_heads(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float | None, window_size: int | None, seq_start: Tensor | None
 ) -> None:

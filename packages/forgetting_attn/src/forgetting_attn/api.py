@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from . import _checks, _ops, reference
+from . import _checks, _decode_ops, _ops, _pruned_share, reference
 from ._arguments import KERNEL_FLOATS, check_tensor
 from ._dispatch import Backend, uses_triton
 from ._heads import autocast, resolve_scale
@@ -47,3 +47,68 @@ def parallel_forgetting_attn(
         return reference.parallel_forgetting_attn(q, k, v, g, scale, window_size, cu_seqlens, seq_start=seq_start)
     check_tensor("q", q, KERNEL_FLOATS)
     return _ops.attend(q, k, v, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol)
+
+
+def forgetting_attn_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    g_cache: Tensor,
+    cache_seqlens: Tensor,
+    scale: float | None = None,
+    *,
+    window_size: int | None = None,
+    seq_start: Tensor | None = None,
+    backend: Backend = None,
+) -> Tensor:
+    """The last row of `parallel_forgetting_attn` for each request, from preallocated caches.
+
+    Args:
+        q: `[B, 1, HQ, K]` in fp16, bf16 or fp32.
+        k_cache: `[B, Tmax, H, K]`. HQ is a multiple of H, and K is from 1 to 256.
+        v_cache: `[B, Tmax, H, V]`. V is from 1 to 256.
+        g_cache: `[B, Tmax, HQ]`, each token's own log forget gate (not a running sum), in any float dtype.
+        cache_seqlens: `[B]`, how many rows of each cache are live, the new token included. It is clamped to
+            `[0, Tmax]`. The other rows are not read.
+        scale: Defaults to `K ** -0.5`.
+        window_size: Only this many of the newest keys are seen.
+        seq_start: `[B]`, the first real row of each left-padded cache.
+        backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
+
+    Returns:
+        `[B, 1, HQ, V]` in q's dtype, with zeros for a request that sees no key. It never requires a gradient.
+    """
+    q, k_cache, v_cache = autocast(q, k_cache, v_cache)
+    tensors = (q, k_cache, v_cache, g_cache, cache_seqlens)
+    _checks.check_decode(*tensors, scale, window_size, seq_start)
+    if not uses_triton(backend, q.device):
+        return reference.forgetting_attn_decode(*tensors, scale, window_size=window_size, seq_start=seq_start)
+    check_tensor("q", q, KERNEL_FLOATS)
+    return _decode_ops.decode(*tensors, seq_start, resolve_scale(scale, q), window_size)
+
+
+def pruned_share(
+    q: Tensor,
+    k: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    window_size: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    *,
+    seq_start: Tensor | None = None,
+    prune_tol: float = 2**-24,
+    backend: Backend = None,
+) -> Tensor:
+    """The share of its tiles that `parallel_forgetting_attn` skips, given the same arguments. Runs no attention.
+
+    A tile is 128 queries by 128 keys. One that causality, the window or a sequence boundary hides does not count.
+
+    Returns:
+        float32 `[B, HQ]`, from 0 to 1.
+    """
+    q, k = autocast(q, k)
+    _checks.check_attention(q, k, k, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
+    if not uses_triton(backend, q.device):
+        return reference.pruned_share(q, k, g, scale, window_size, cu_seqlens, seq_start=seq_start, prune_tol=prune_tol)
+    check_tensor("q", q, KERNEL_FLOATS)
+    return _pruned_share.pruned_share(q, k, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol)

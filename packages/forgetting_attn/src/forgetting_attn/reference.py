@@ -1,12 +1,15 @@
 """The specification, in plain PyTorch. It runs on any device, accepts float64, and holds a Tq x Tk matrix."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
 from . import _checks
 from ._heads import autocast, resolve_scale, without_autocast
+from ._pruning_reference import count_tiles
 
-__all__ = ["parallel_forgetting_attn"]
+__all__ = ["forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share"]
 
 
 def parallel_forgetting_attn(
@@ -38,6 +41,67 @@ def parallel_forgetting_attn(
         first_key = first_key.maximum(queries - min(window_size, k.shape[1]) + 1)
     visible = (keys <= queries[:, None]) & (keys >= first_key[:, None]) & real[:, None] & real[:, queries, None]
     return _attend(q, k, v, g, visible, resolve_scale(scale, q))
+
+
+def forgetting_attn_decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    g_cache: Tensor,
+    cache_seqlens: Tensor,
+    scale: float | None = None,
+    *,
+    window_size: int | None = None,
+    seq_start: Tensor | None = None,
+) -> Tensor:
+    """See `forgetting_attn_decode` in the package."""
+    q, k_cache, v_cache = autocast(q, k_cache, v_cache)
+    _checks.check_decode(q, k_cache, v_cache, g_cache, cache_seqlens, scale, window_size, seq_start)
+    capacity = k_cache.shape[1]
+    keys = torch.arange(capacity, device=q.device)
+    stop = cache_seqlens.clamp(0, capacity)[:, None]
+    visible = keys < stop
+    if seq_start is not None:
+        visible = visible & (keys >= seq_start[:, None])
+    if window_size is not None:
+        visible = visible & (keys >= stop - min(window_size, capacity))
+    q, k, v, g = (x.detach() for x in (q, k_cache, v_cache, g_cache))
+    return _attend(q, k, v, g, visible[:, None], resolve_scale(scale, q))
+
+
+def pruned_share(
+    q: Tensor,
+    k: Tensor,
+    g: Tensor,
+    scale: float | None = None,
+    window_size: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    *,
+    seq_start: Tensor | None = None,
+    prune_tol: float = 2**-24,
+) -> Tensor:
+    """See `pruned_share` in the package. This one reads `cu_seqlens` and `seq_start` on the host."""
+    q, k = autocast(q, k)
+    _checks.check_attention(q, k, k, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
+    (batch, queries, heads, _), keys = q.shape, k.shape[1]
+    skipped, visible = q.new_zeros((2, batch, heads), dtype=torch.float32)
+    if q.numel() == 0:
+        return skipped
+    q = q.double() * resolve_scale(scale, q)
+    k = k.repeat_interleave(heads // k.shape[2], 2)
+    q, k, g = (x.detach().double().transpose(1, 2) for x in (q, k, g))
+    window = keys if window_size is None else min(window_size, keys)
+    for row in range(batch):
+        boundaries = [0 if seq_start is None else int(seq_start[row]), keys]
+        if cu_seqlens is not None:
+            boundaries = cu_seqlens.tolist()
+        for start, stop in pairwise([min(max(boundary, 0), keys) for boundary in boundaries]):
+            if start < stop:
+                own_q = q[row, :, max(start - keys + queries, 0) : stop - keys + queries]
+                counts = count_tiles(own_q, k[row, :, start:stop], g[row, :, start:stop], window, prune_tol)
+                skipped[row] += counts[0]
+                visible[row] += counts[1]
+    return skipped / visible.clamp(min=1)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, g: Tensor, visible: Tensor, scale: float) -> Tensor:

@@ -1,0 +1,46 @@
+"""Times a decoding step beside fla's, and beside a copy that moves as many bytes. Times are in ms.
+
+The copy's ratio to ours is our share of copy speed.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from decode_workloads import WORKLOADS, Requests, ours
+
+from kernel_shared import benchmark
+from kernel_shared.measure import Case
+
+
+def fla(requests: Requests) -> Callable[[], Any]:
+    """fla takes packed caches. Packing them is not timed."""
+    from fla.ops.attn.decoding import attn_decoding_one_step
+
+    q, *caches = requests.inputs()
+    packed = []
+    while caches:  # Frees each cache once it is packed.
+        packed.append(torch.cat([row[:n] for row, n in zip(caches.pop(0), requests.lengths, strict=True)])[None])
+    cu_seqlens = torch.tensor([0, *requests.lengths], device="cuda").cumsum(0).int()
+    return lambda: attn_decoding_one_step(q.transpose(0, 1), *packed, cu_seqlens=cu_seqlens).transpose(0, 1)
+
+
+def copy(requests: Requests) -> Callable[[], Any]:
+    source = torch.zeros(requests.live_bytes() // 2, device="cuda", dtype=torch.uint8)  # It is read and written.
+    return partial(torch.empty_like(source).copy_, source)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(str(requests), name, partial(prepare, requests), compare=prepare is not copy)
+        for requests in WORKLOADS
+        for name, prepare in ((benchmark.OURS, ours), ("copy", copy), ("fla", fla))
+    ]
+
+
+if __name__ == "__main__":
+    results = Path(__file__).parent / "results"
+    results.mkdir(exist_ok=True)
+    benchmark.main(cases(), results / "decode")

@@ -1,0 +1,64 @@
+"""Cuts the requests' live keys into splits of about equal size, from lengths that only the GPU knows.
+
+A *cohort* is a run of COHORT requests. It has `spare_slots` slots, plus one per request for rounding up, and deals them
+out in proportion to the lengths. Every program works that out for itself, which is cheaper than another launch.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+COHORT = tl.constexpr(128)
+
+
+class Splits(NamedTuple):
+    """One request's share of its cohort's slots."""
+
+    request: tl.tensor
+    first_slot: tl.tensor
+    count: tl.tensor
+    stop: tl.tensor
+    """One past the newest key."""
+    length: tl.tensor
+    """How many keys the query sees."""
+
+
+@triton.jit
+def _load_positions(positions: tl.tuple, requests: tl.tensor, batch: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    values = tl.load(positions[0] + requests.to(tl.int64) * positions[1], requests < batch, 0)
+    return tl.minimum(tl.maximum(values, 0), limit).to(tl.int32)
+
+
+@triton.jit
+def deal_slots(
+    cache_seqlens: tl.tuple,
+    seq_start: tl.tuple | None,
+    cohort: tl.tensor,
+    batch: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    spare_slots: tl.tensor,
+    shortest: tl.tensor,
+) -> Splits:
+    """The `Splits` of a whole cohort, as vectors."""
+    requests = cohort * COHORT + tl.arange(0, COHORT)
+    stops = _load_positions(cache_seqlens, requests, batch, capacity)
+    lengths = tl.minimum(stops, window)
+    if seq_start is not None:
+        lengths = tl.minimum(lengths, stops - _load_positions(seq_start, requests, batch, stops))
+    fair_share = tl.cdiv(tl.sum(lengths.to(tl.int64), 0), spare_slots)
+    counts = tl.cdiv(lengths, tl.maximum(fair_share, shortest)).to(tl.int32)
+    return Splits(requests, tl.cumsum(counts, 0) - counts, counts, stops, lengths)
+
+
+@triton.jit
+def pick(cohort: Splits, chosen: tl.tensor) -> Splits:
+    """The one request that is `chosen`, or zeros if none is."""
+    return Splits(
+        tl.sum(tl.where(chosen, cohort.request, 0), 0),
+        tl.sum(tl.where(chosen, cohort.first_slot, 0), 0),
+        tl.sum(tl.where(chosen, cohort.count, 0), 0),
+        tl.sum(tl.where(chosen, cohort.stop, 0), 0),
+        tl.sum(tl.where(chosen, cohort.length, 0), 0),
+    )

@@ -1,0 +1,1 @@
+"""Hooks into other libraries. Each module imports its library only when it is used."""
