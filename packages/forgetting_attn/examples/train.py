@@ -167,8 +167,9 @@ def main(arguments: list[str] | None = None) -> None:
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kernels = partial(parallel_forgetting_attn, backend="triton")
+    nothing = torch.empty(0, 1, 1, HEAD_SIZE, device=device)
     try:
-        kernels(*[torch.empty(0, 1, 1, HEAD_SIZE, device=device)] * 3, torch.empty(0, 1, 1, device=device))
+        kernels(nothing, nothing, nothing, nothing[..., 0])
     except (ImportError, ValueError) as error:
         parser.error(f"the kernels cannot run here: {error}")
     text = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(device)

@@ -164,7 +164,6 @@ def test_a_missing_fla_is_named(monkeypatch):
         patch()
 
 
-@pytest.mark.gpu
 def test_the_results_match_flas_own_kernels(make_layer, states, mask, monkeypatch):
     # Left to tune themselves, these would compile sixty variants.
     for module, name in (

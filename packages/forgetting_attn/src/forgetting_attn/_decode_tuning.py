@@ -24,7 +24,7 @@ HOPPER = {64: DecodeTiles(128, 4, 3), 128: DecodeTiles(64, 4, 3), 256: DecodeTil
 # These fit the 101,376 bytes of shared memory of a consumer card.
 PORTABLE = {64: DecodeTiles(64, 4, 3), 128: DecodeTiles(64, 4, 2), 256: DecodeTiles(32, 4, 2)}
 # Exact float32 products do not run on the tensor cores, and larger tiles spill.
-FLOAT32 = {64: DecodeTiles(32, 4, 2), 128: DecodeTiles(32, 4, 2), 256: DecodeTiles(16, 8, 2)}
+FLOAT32 = {64: DecodeTiles(32, 4, 2), 128: DecodeTiles(32, 8, 2), 256: DecodeTiles(16, 8, 2)}
 
 
 def select(device: DeviceInfo, dtype: torch.dtype, width: int) -> DecodeTiles:
