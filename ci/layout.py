@@ -23,5 +23,6 @@ def suite_folder(suite: str) -> Path:
 def typed_source_groups() -> list[list[str]]:
     """What mypy checks, relative to the root. Benchmark folders repeat file names, so each needs a run of its own."""
     scripts = [path for pattern in ("*.py", "ci/*.py", "examples/*.py") for path in sorted(ROOT.glob(pattern))]
-    groups = [[*import_paths(), *scripts], *([folder] for folder in sorted(ROOT.glob("packages/*/benchmarks")))]
+    folders = [folder for kind in ("benchmarks", "examples") for folder in sorted(ROOT.glob(f"packages/*/{kind}"))]
+    groups = [[*import_paths(), *scripts], *([folder] for folder in folders)]
     return [[str(path.relative_to(ROOT)) for path in group] for group in groups]

@@ -15,17 +15,19 @@ from kernel_shared.measure import Case
 WORKLOADS = {64: LARGE[0], 128: LARGE[2], 256: Workload(2, 4096, 8, 8, 256)}
 CANDIDATES: dict[str, dict[int, list[Tiles | Pipeline]]] = {
     "forward": {
-        64: [Pipeline(128, 4, 4, 1, 232, True, True, True), Tiles(128, 64, 4, 3, True, True)],
-        128: [Pipeline(128, 2, 3, 1, 232, False, True, True), Pipeline(128, 2, 2, 2, 232, False, True, True)],
+        64: [Pipeline(128, 4, 4, 2, optimistic=True), Pipeline(128, 4, 4, 2), Tiles(128, 64, 4, 3, True, True)],
+        128: [Pipeline(128, 2, 2, 2, optimistic=True), Pipeline(128, 2, 3), Tiles(128, 128, 8, 3, True, True)],
         256: [Tiles(128, 64, 8, 2, True, True)],
     },
     "grad_queries": {
-        64: [Pipeline(128, 4, 4, 2, 232, False, False, True), Pipeline(64, 6, 6, 1, 232, True, False, True)],
-        128: [Pipeline(64, 4, 4, 1, 240, True, False, True), Pipeline(128, 2, 2, 1, 240, False, False, True)],
+        64: [Pipeline(64, 6, 6, in_registers=True), Tiles(64, 64, 4, 3, True)],
+        128: [Pipeline(128, 2, 2, 1, 240), Tiles(64, 64, 4, 2, True)],
+        256: [Tiles(64, 64, 4, 2, True)],
     },
     "grad_keys": {
-        64: [Pipeline(128, 4, 4, 2, 232, False, False, True), Pipeline(64, 6, 6, 2, 232, False, False, True)],
-        128: [Pipeline(64, 4, 4, 1, 240, False, False, True), Pipeline(64, 4, 4, 1, 232, False, False, True)],
+        64: [Pipeline(64, 6, 6, 2), Tiles(64, 64, 4, 2, True)],
+        128: [Pipeline(64, 4, 4), Tiles(64, 64, 4, 2, True)],
+        256: [Tiles(32, 64, 8, 2, True)],
     },
 }
 

@@ -15,33 +15,23 @@ from padded_attn._tuning import Tiles
 
 LONG_64, LONG_256 = workloads.HEAD_SIZES[0], workloads.HEAD_SIZES[-1]
 FORWARD_64: list[Tiles | Pipeline] = [
-    Pipeline(128, 4, 4, 1, 232, True, True, True),
-    Pipeline(128, 4, 4, 2, 232, False, False, True),
-    Pipeline(64, 8, 8, 2, 232, True, True, True),
+    Pipeline(128, 4, 4, in_registers=True, optimistic=True),
+    Pipeline(64, 8, 8, 2, in_registers=True, optimistic=True),
+    Pipeline(64, 8, 8, 2, in_registers=True),
+    Tiles(128, 64, 4, 3, tma=True),
 ]
-FORWARD_128: list[Tiles | Pipeline] = [
-    Pipeline(128, 2, 2, 2, 232, False, True, True),
-    Pipeline(128, 2, 3, 1, 232, False, True, False),
-]
-BACKWARD_64: list[Tiles | Pipeline] = [
-    Pipeline(128, 4, 4, 2, 232, False, False, True),
-    *(Pipeline(64, 6, 6, 1, 232, True, False, turns) for turns in (False, True)),
-]
+FORWARD_128: list[Tiles | Pipeline] = [Pipeline(128, 2, 2, 2, optimistic=True), Tiles(128, 128, 8, 3, tma=True)]
+BACKWARD_64: list[Tiles | Pipeline] = [Pipeline(128, 4, 4, 2), Pipeline(64, 6, 6, in_registers=True)]
 CANDIDATES: list[tuple[str, list[Workload], list[Tiles | Pipeline]]] = [
-    ("forward", [LONG_64], FORWARD_64),
-    (
-        "forward",
-        [workloads.BERT],
-        [*FORWARD_64, Tiles(128, 64, 4, 3, True), Tiles(128, 64, 4, 3), Tiles(128, 32, 4, 3)],
-    ),
+    ("forward", [LONG_64, workloads.BERT], FORWARD_64),
     ("forward", [workloads.JOINT, workloads.RAGGED], FORWARD_128),
-    ("forward", [LONG_256], [Pipeline(64, 2, 2, 1, 240, False, True, True), Tiles(128, 64, 8, 2, True)]),
-    ("forward", [workloads.CROSS], [Tiles(128, 128, 8, 1), Tiles(128, 32, 4, 1), Pipeline(128, 4, 4, 2)]),
-    ("forward", workloads.DECODE, [Tiles(16, 64, 4, 2), Tiles(16, 32, 2, 4), Tiles(16, 64, 4, 4)]),
+    ("forward", [LONG_256], [Tiles(128, 64, 8, 2, tma=True)]),
+    ("forward", [workloads.CROSS], [Tiles(64, 128, 4, 1), Tiles(128, 16, 4, 1), Tiles(64, 32, 4, 1)]),
+    ("forward", workloads.DECODE, [Tiles(16, 64, 4, 2), Tiles(16, 32, 2, 4)]),
     ("grad_queries", [LONG_64, workloads.BERT], BACKWARD_64),
-    ("grad_queries", [workloads.JOINT], [Pipeline(64, 4, 4, 1, 232, True, False, True)]),
+    ("grad_queries", [workloads.JOINT], [Pipeline(128, 2, 2, 1, 240), Tiles(128, 64, 8, 3, tma=True)]),
     ("grad_keys", [LONG_64, workloads.BERT], BACKWARD_64),
-    ("grad_keys", [workloads.JOINT], [Pipeline(64, 4, 4, 1, 240, False, False, True)]),
+    ("grad_keys", [workloads.JOINT], [Pipeline(64, 4, 4), Tiles(64, 64, 4, 2, tma=True)]),
 ]
 
 

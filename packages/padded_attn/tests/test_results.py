@@ -80,6 +80,8 @@ def test_full_size(make_inputs, make_mask, check, heads, size, causal):
 
 TABLES = {
     "pipelined": (_tuning.PIPELINED_FORWARD, _tuning.PIPELINED_GRAD_QUERIES, _tuning.PIPELINED_GRAD_KEYS),
+    "short": (_tuning.SHORT_FORWARD, _tuning.SHORT_GRAD_QUERIES, _tuning.SHORT_GRAD_KEYS),
+    "short text": ({64: _tuning.SHORT_TEXT, 128: _tuning.ONE_KEY_TILE}, _tuning.PORTABLE, _tuning.PORTABLE),
     "hopper": (_tuning.HOPPER_FORWARD, _tuning.HOPPER_GRAD_QUERIES, _tuning.HOPPER_GRAD_KEYS),
     "few queries": (_tuning.FEW_QUERIES, _tuning.PORTABLE, _tuning.PORTABLE),
     "portable": (_tuning.PORTABLE,) * 3,
@@ -89,7 +91,11 @@ TABLES = {
 
 @pytest.mark.parametrize(("name", "width"), [(name, width) for name, tables in TABLES.items() for width in tables[0]])
 def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, name, width):
-    if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+    if (
+        name in ("pipelined", "short", "hopper")
+        and device.type == "cuda"
+        and torch.cuda.get_device_capability()[0] != 9
+    ):
         pytest.skip("these rows need a Hopper GPU")
     for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
         if width in table:

@@ -28,8 +28,8 @@ HOPPER_NARROW = Tiles(64, 64, 4, 5, 4, 4, True, 256)
 HOPPER_MEDIUM = Tiles(128, 64, 4, 5, 3, 4, True, 256)
 # 256 columns take nearly all of a thread's registers, so two programs fit.
 HOPPER_WIDE = Tiles(256, 64, 4, 5, 2, 4, True, 256)
-# Shares count the keys that the causal limit hides too, so they are uneven, and many small ones even out.
-HOPPER_PREFILL = Tiles(256, 64, 4, 5, 16, 8, True, 256)
+# Shares count the keys that the causal limit hides too, so they are uneven, and two rounds of them even out.
+HOPPER_PREFILL = Tiles(256, 64, 4, 5, 4, 8, True, 256)
 # Fits 101,376 bytes of shared memory at 128 heads of 256, widened to float16.
 PORTABLE = Tiles(64, 32, 4, 3, 8, 4, False, 64)
 

@@ -37,8 +37,6 @@ class Pipeline(NamedTuple):
     """Whether the resident tiles move to registers, which saves shared memory's bandwidth."""
     optimistic: bool = False
     """Forward pass in bf16 only: try the softmax without a running maximum first."""
-    take_turns: bool = False
-    """Whether the warpgroups alternate in computing weights, so that one's matmuls run beside the other's."""
 
 
 class Setup(NamedTuple):
@@ -51,7 +49,6 @@ class Setup(NamedTuple):
     registers: int
     in_registers: bool
     optimistic: bool
-    take_turns: bool
     gated: bool
     retry: int = 0
 

@@ -50,7 +50,8 @@ def build_mask(
     **_: object,
 ) -> PaddedAttnMask:
     """The entry in `AttentionMaskInterface`. The offsets are the positions of the first query and the first key."""
-    from transformers import masking_utils
+    # torch.compile cannot import from the lazy top-level module.
+    from transformers.masking_utils import bidirectional_mask_function, causal_mask_function, sdpa_mask
 
     if isinstance(attention_mask, PaddedAttnMask):
         return attention_mask
@@ -59,11 +60,11 @@ def build_mask(
         raise ValueError(f"attention_mask must be [B, Sk] or [B, 1, 1, Sk], got {list(attention_mask.shape)}")
 
     # The `allow_` flags are transformers' promise that it has laid nothing but a window over the plain pattern.
-    plain_causal = mask_function is masking_utils.causal_mask_function
-    plain_bidirectional = mask_function is masking_utils.bidirectional_mask_function
+    plain_causal = mask_function is causal_mask_function
+    plain_bidirectional = mask_function is bidirectional_mask_function
     if q_length == 1 and not plain_bidirectional and not (plain_causal and isinstance(q_offset, int)):
         # For one query, any pattern at all is a mask of keys.
-        dense = masking_utils.sdpa_mask(
+        dense = sdpa_mask(
             batch_size=batch_size,
             q_length=1,
             kv_length=kv_length,

@@ -11,9 +11,7 @@ from .rings import buffer, release, wait_full
 from .terms import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, read_job
 from .warpgroup import (
     as_operand,
-    begin_turn,
     drop_resident,
-    end_turn,
     masked_gate_terms,
     masked_tiles,
     memory_layout,
@@ -59,7 +57,6 @@ def _step(
     pending_grads = start_product(grads, values, count)
 
     logits = warpgroup_mma_wait(1, deps=[pending_scores]) * scale
-    begin_turn(queues.turns, count, GROUP, SETUP)
     if not SETUP.gated:
         logits += bias[:, None]
     elif MASKED:
@@ -69,7 +66,6 @@ def _step(
     weights = gl.exp2(logits)
     wait_full(values, count)  # It has arrived, but this keeps ptxas from moving the next wait above the exponentials.
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
-    end_turn(queues.turns, GROUP, SETUP)
     release(values, count)
 
     grad_logits = weights * (grad_weights - delta[:, None])

@@ -19,7 +19,8 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def make_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    # Every barrier must stay in use. Triton would give an unused one's memory to other data, which it then corrupts.
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(STAGES):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
@@ -29,7 +30,7 @@ def make_barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_mem
 @gluon.jit
 def make_ring(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     """A stage is full after WRITERS calls of `load_tile` or `publish`, and free after READERS calls of `release`."""
-    return Ring(buffers, make_barriers(buffers.shape[0], WRITERS), make_barriers(buffers.shape[0], READERS))
+    return Ring(buffers, _barriers(buffers.shape[0], WRITERS), _barriers(buffers.shape[0], READERS))
 
 
 @gluon.jit

@@ -3,7 +3,7 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from ..tiles import Head
 from .rings import Ring, barrier, buffer, release, wait_full
@@ -65,19 +65,6 @@ def masked_tiles(job: Job) -> gl.tensor:
     """
     gl.assume(job.masked_tiles > 0)
     return job.masked_tiles
-
-
-@gluon.jit
-def begin_turn(turns: gl.shared_memory_descriptor, count: gl.tensor, GROUP: gl.constexpr, SETUP: gl.constexpr) -> None:
-    """Only speed depends on the turns. Left alone, the warpgroups can fall into step and compete for the same units."""
-    if SETUP.take_turns:
-        mbarrier.wait(turns.index(GROUP), (count + 1 - GROUP) & 1)
-
-
-@gluon.jit
-def end_turn(turns: gl.shared_memory_descriptor, GROUP: gl.constexpr, SETUP: gl.constexpr) -> None:
-    if SETUP.take_turns:
-        mbarrier.arrive(turns.index(1 - GROUP))
 
 
 @gluon.jit

@@ -17,9 +17,7 @@ from .terms import BIAS, GROUP_ROWS, HIDDEN_KEY, HIDDEN_QUERY, Channel, read_job
 from .warpgroup import (
     as_operand,
     as_rows_of,
-    begin_turn,
     drop_resident,
-    end_turn,
     masked_gate_terms,
     masked_tiles,
     no_partial_sums,
@@ -112,7 +110,6 @@ def attend(
                     out = _add_values(out, weights, values, count - 1)
                 wait_full(keys.ring, count)
                 logits = warpgroup_mma_wait(0, deps=[start_product(q, keys.ring, count)]) * scale
-                begin_turn(queues.turns, count, GROUP, SETUP)
                 if SETUP.gated:
                     logits += masked_gate_terms(jobs, job_count, keys, count, GROUP, SETUP)
                 positions = resident_positions(jobs, job_count, GROUP, SETUP)
@@ -124,7 +121,6 @@ def attend(
                 peak, totals = new_peak, totals * as_rows_of(rescale, totals) + partial_sums(exact_weights)
                 weights = as_operand(exact_weights, DTYPE, SPEC.value_width)
                 out *= as_rows_of(rescale, out)
-                end_turn(queues.turns, GROUP, SETUP)
                 zero_hidden_rows(values, keys, count, HIDDEN_KEY)
                 release(keys.ring, count)
                 count += 1
@@ -137,7 +133,6 @@ def attend(
                 wait_full(values, count - 1)
                 pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, is_async=True)
                 scores = warpgroup_mma_wait(1, deps=[pending_scores])
-                begin_turn(queues.turns, count, GROUP, SETUP)
                 exact_weights, new_peak = _whole_tile_weights(scores, peak, bias, keys, count, scale, SETUP)
                 if not SETUP.optimistic:
                     rescale = gl.exp2(peak - new_peak)
@@ -145,7 +140,6 @@ def attend(
                 totals += partial_sums(exact_weights)
                 # This wait also keeps ptxas from moving the next one above the exponentials.
                 wait_full(keys.ring, count + 1, count + 1 < stop)
-                end_turn(queues.turns, GROUP, SETUP)
                 out, weights, exact_weights = warpgroup_mma_wait(0, deps=[pending_out, weights, exact_weights])
                 release(values, count - 1)
                 weights = as_operand(exact_weights, DTYPE, SPEC.value_width)

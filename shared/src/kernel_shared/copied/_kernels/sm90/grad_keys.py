@@ -13,9 +13,7 @@ from .rings import buffer, release, wait_full
 from .terms import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, read_job
 from .warpgroup import (
     as_operand,
-    begin_turn,
     drop_resident,
-    end_turn,
     masked_gate_terms,
     masked_tiles,
     no_partial_sums,
@@ -60,7 +58,6 @@ def _step(
     pending_grads = start_product(v, grad_outs, count)
 
     logits = warpgroup_mma_wait(1, deps=[pending_scores]) * scale
-    begin_turn(queues.turns, count, GROUP, SETUP)
     if SETUP.gated and MASKED:
         logits += masked_gate_terms(jobs, job_count, queries, count, GROUP, SETUP)
     else:
@@ -77,7 +74,6 @@ def _step(
         grad_outs, count
     )  # It has arrived, but this keeps ptxas from moving the next wait above the exponentials.
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
-    end_turn(queues.turns, GROUP, SETUP)
 
     grad_logits = weights * (grad_weights - streamed_term(queries, count, DELTA)[None, :])
     if SETUP.gated:

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from .rings import Ring, load_tile, make_barriers, publish, tile_ring
+from .rings import Ring, load_tile, publish, tile_ring
 from .terms import GROUP_ROWS, Channel, job_channel, with_terms
 
 
@@ -18,8 +18,6 @@ class Queues(NamedTuple):
     """For k, or for q if keys are resident."""
     second: Ring
     """For v, or for grad_out."""
-    turns: gl.shared_memory_descriptor
-    """A barrier for each math warpgroup."""
 
 
 @gluon.jit
@@ -29,7 +27,7 @@ def make_queues(resident: gl.tuple, streamed: gl.tuple, SETUP: gl.constexpr) -> 
     if len(resident) == 2:
         rings = (rings[0], tile_ring(resident[1], 2 * SETUP.resident_stages, 1, 1))
     first = with_terms(tile_ring(streamed[0], SETUP.first_stages, 2, 2), SETUP.step)
-    queues = Queues(job_channel(), rings, first, tile_ring(streamed[1], SETUP.second_stages, 1, 2), make_barriers(2, 1))
+    queues = Queues(job_channel(), rings, first, tile_ring(streamed[1], SETUP.second_stages, 1, 2))
     fence_async_shared()  # The barriers are about to be used by TMA.
     return queues
 
