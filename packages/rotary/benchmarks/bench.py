@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from workloads import LARGE, SMALL, Workload, ours
+from torch import Tensor
+from torch.nn.functional import rms_norm
+from workloads import FORMS, LARGE, NORM, NORM_BACKWARD, SMALL, Workload, ours, with_norm
 
 from kernel_shared import benchmark, host_us
 from kernel_shared.measure import Case
@@ -30,6 +32,26 @@ def copy(workload: Workload) -> Callable[[], Any]:
     return torch.cat((q, k), -2).clone
 
 
+def norm_then_liger(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    from liger_kernel.ops.rope import LigerRopeFunction
+
+    q, k = (rms_norm(x, weight.shape, weight, 1e-6).transpose(1, 2) for x, weight in ((q, q_weight), (k, k_weight)))
+    return [x.transpose(1, 2) for x in LigerRopeFunction.apply(q, k, cos, sin)]
+
+
+def norm_then_formula(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor) -> Any:
+    results = []
+    for x, weight in ((q, q_weight), (k, k_weight)):
+        x = rms_norm(x, weight.shape, weight, 1e-6)
+        first, second = x.chunk(2, -1)
+        results.append(x * cos[:, :, None] + torch.cat((-second, first), -1) * sin[:, :, None])
+    return results
+
+
+def compiled_norm(workload: Workload) -> Callable[[], Any]:
+    return with_norm(torch.compile(norm_then_formula, fullgraph=True, dynamic=False), workload)
+
+
 def cases() -> list[Case]:
     result = []
     for workload in LARGE:
@@ -39,8 +61,23 @@ def cases() -> list[Case]:
             Case(str(workload), "Liger", partial(liger, workload)),
             Case(str(workload), "copy", partial(copy, workload)),
         ]
+    for workload in FORMS:
+        result += [
+            Case(str(workload), benchmark.OURS, partial(ours, workload)),
+            Case(str(workload), "copy", partial(copy, workload)),
+        ]
+    result += [
+        Case(str(NORM), benchmark.OURS, partial(ours, NORM), compare=True),
+        Case(str(NORM), "rms_norm, then Liger", partial(with_norm, norm_then_liger, NORM), compare=True),
+        Case(str(NORM), "torch.compile", partial(compiled_norm, NORM), compare=True),
+        Case(str(NORM), "copy", partial(copy, NORM)),
+        Case(str(NORM_BACKWARD), benchmark.OURS, partial(ours, NORM_BACKWARD)),
+        Case(str(NORM_BACKWARD), "rms_norm, then Liger", partial(with_norm, norm_then_liger, NORM_BACKWARD)),
+    ]
     for name, prepare in ((benchmark.OURS, ours), ("lmdeploy", lmdeploy), ("Liger", liger)):
         result.append(Case(f"{SMALL}, host time in us", name, partial(prepare, SMALL), host_us))
+    for workload in (SMALL._replace(call="in place"), SMALL._replace(call="positions"), SMALL._replace(call="norm")):
+        result.append(Case(f"{workload}, host time in us", benchmark.OURS, partial(ours, workload), host_us))
     return result
 
 

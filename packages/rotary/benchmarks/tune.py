@@ -2,22 +2,31 @@
 
 from functools import partial
 
-from workloads import LARGE, ours
+from workloads import LARGE, NORM, NORM_BACKWARD, PARTIAL, ours
 
 from kernel_shared import sweep
 from rotary import _tuning
+from rotary._tuning import BackwardTiles, Tiles
 
-ROWS = [
-    _tuning.Tiles(tile_bytes, most_heads, warps)
-    for tile_bytes, warps in ((2048, 2), (4096, 2), (4096, 4), (8192, 4), (8192, 8))
-    for most_heads in (1, 8)
+WHOLE = [Tiles(2048, 4, 2), Tiles(2048, 4, 4), Tiles(4096, 8, 4), Tiles(8192, 8, 4), Tiles(8192, 8, 8)]
+WITH_REST = [Tiles(4096, 8, 4), Tiles(4096, 8, 2), Tiles(2048, 8, 1), Tiles(8192, 32, 4), Tiles(16384, 8, 4)]
+WITH_NORM = [Tiles(2048, 8, 2), Tiles(2048, 8, 1), Tiles(4096, 8, 4), Tiles(4096, 8, 2), Tiles(8192, 8, 4)]
+BACKWARD = [
+    BackwardTiles(*row)
+    for row in ((4096, 4, 4), (4096, 4, 12), (2048, 4, 8), (8192, 4, 4), (8192, 8, 3), (2048, 2, 12))
+]
+SWEEPS = [
+    *((each, "select_tiles", WHOLE) for each in LARGE),
+    *((each, "select_tiles", WITH_REST) for each in PARTIAL),
+    (NORM, "select_tiles", WITH_NORM),
+    (NORM_BACKWARD, "select_backward", BACKWARD),
 ]
 
 if __name__ == "__main__":
     sweep.main(
         [
             case
-            for each in LARGE
-            for case in sweep.candidates(str(each), partial(ours, each), _tuning, "select_tiles", ROWS)
+            for each, selector, rows in SWEEPS
+            for case in sweep.candidates(str(each), partial(ours, each), _tuning, selector, rows)
         ]
     )

@@ -38,7 +38,7 @@ def test_fused_projection_is_rotated_where_it_lies(device, tables, monkeypatch):
     monkeypatch.setattr(_launch, "rotate", lambda *args: (launches.append(args), launch(*args)))
     apply_rotary_pos_emb(q, k, *tables, q, k)
     assert_same_bits(qkv, expected)
-    ((_, _, _, _, q_out, k_out, _, _),) = launches
+    ((_, _, q_out, k_out, *_),) = launches
     assert q_out is q and k_out is k
 
 

@@ -38,7 +38,9 @@ def test_compile_in_place_without_keys(device):
 
 def test_opcheck(device):
     q, k, cos, sin = random_inputs(device)
-    results = torch.library.opcheck(_ops._rotate_op, (q.requires_grad_(), k.requires_grad_(), cos, sin, False, False))
+    results = torch.library.opcheck(
+        _ops._rotate_op, (q.requires_grad_(), k.requires_grad_(), cos, sin, None, *[False] * 4)
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -61,7 +63,13 @@ def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
     both = testing.compiled(lambda *args: (copy.apply_rotary_pos_emb(*args), apply_rotary_pos_emb(*args)))
     assert_same_bits(both(*inputs), (expected, expected))
     launch = importlib.import_module(f"{copy.__name__}._launch")
-    monkeypatch.setattr(launch, "rotate", lambda *args: (args[4].zero_(), args[5].zero_()))
+
+    def write_zeros(q, k, q_out, k_out, *_, **__):
+        q_out.zero_()
+        k_out.zero_()
+
+    monkeypatch.setattr(launch, "rotate", write_zeros)
+    testing.forget_shortcuts()
     assert_same_bits(both(q, k, cos, sin), ((q * 0, k * 0), expected))
 
 

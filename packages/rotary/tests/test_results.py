@@ -143,7 +143,7 @@ def test_empty(device, lead, heads):
     assert_matches_reference(*random_inputs(device, lead, heads))
 
 
-@pytest.mark.parametrize("tiles", [_tuning.HOPPER, _tuning.PORTABLE])
+@pytest.mark.parametrize("tiles", sorted({*_tuning.HOPPER.values(), _tuning.PORTABLE}))
 def test_every_tile_row(device, monkeypatch, tiles):
-    monkeypatch.setattr(_tuning, "select_tiles", lambda _: tiles)
+    monkeypatch.setattr(_tuning, "select_tiles", lambda *_: tiles)
     assert_matches_reference(*random_inputs(device, (37,), (16, 8), 64, 64, torch.bfloat16))

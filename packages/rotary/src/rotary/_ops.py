@@ -1,12 +1,17 @@
-"""Connects the launcher to autograd and `torch.compile`. Triton is imported at the first launch."""
+"""Connects the rotation to autograd and `torch.compile`. Triton is imported at the first launch."""
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
+from ._aliasing import Placement, can_write_directly
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
-from ._overlap import is_same_view, may_overlap
+from ._form import Form
+from ._shortcuts import SHORTCUTS, remember, shortcut_key
 
 
 def rotate(
@@ -14,14 +19,21 @@ def rotate(
     k: Tensor | None,
     cos: Tensor,
     sin: Tensor,
+    positions: Tensor | None,
     q_embed: Tensor | None,
     k_embed: Tensor | None,
-    interleaved: bool,
+    form: Form,
+    key: Hashable | None,
 ) -> tuple[Tensor, Tensor | None]:
+    """`key` is the call's `shortcut_key`. Its shortcut takes these tensors, or views that start where they do.
+
+    A shortcut returns `None`, having done nothing, if an output may now overlap another tensor.
+    """
     keys = q[..., :0, :] if k is None else k
+    tensors = (q_embed, k_embed, q, k, cos, sin, positions)
     given = [output for output in (q_embed, k_embed) if output is not None]
-    if is_traced(q) or needs_grad(q, k, *given) or not _can_write_directly(q, keys, cos, sin, q_embed, k_embed):
-        q_out, k_out = _rotate(q, keys, cos, sin, interleaved, False)
+    if is_traced(q) or needs_grad(q, k, *given) or not can_write_directly(tensors):
+        q_out, k_out = _rotate(q, keys, cos, sin, positions, *form, False)
         if q_embed is not None:
             q_out = q_embed.copy_(q_out)
         if k_embed is not None:
@@ -31,48 +43,99 @@ def rotate(
 
         q_out = torch.empty_like(q) if q_embed is None else q_embed
         k_out = torch.empty_like(keys) if k_embed is None else k_embed
-        _launch.rotate(q, keys, cos, sin, q_out, k_out, interleaved, False)
+        repeat = _launch.rotate(q, keys, q_out, k_out, cos, sin, positions, form)
         # An earlier operation may have saved one of them for its backward pass.
-        torch.autograd.graph.increment_version(given)
+        increment_version(given)
+        if key is not None and repeat is not None:
+            remember(key, partial(_shortcut, repeat, Placement(tensors) if given else None))
     return q_out, None if k is None else k_out
 
 
-def _can_write_directly(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, q_embed: Tensor | None, k_embed: Tensor | None
-) -> bool:
-    """Programs run in any order, so an output may share memory only with the very elements that it replaces."""
-    for output, own, other in ((q_embed, q, k), (k_embed, k, q)):
-        if output is not None:
-            read = (other, cos, sin) if is_same_view(output, own) else (own, other, cos, sin)
-            if any(may_overlap(output, tensor) for tensor in read):
-                return False
-    return True
+def rotate_by_position(
+    q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool, key: Hashable | None
+) -> None:
+    if is_traced(q) and not needs_grad(q, k):
+        _in_place_op(q, k, cache, positions, interleaved)
+    else:
+        rotate(q, k, cache, cache, positions, q, k, Form(interleaved, per_pair=True), key)
 
 
-def _rotate(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, adjoint: bool) -> tuple[Tensor, Tensor]:
-    if is_traced(q):
-        return _rotate_op(q, k, cos, sin, interleaved, adjoint)
-    if needs_grad(q, k):
-        return _Rotate.apply(q, k, cos, sin, interleaved, adjoint)
-    return _forward(q, k, cos, sin, interleaved, adjoint)
-
-
-def _forward(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, adjoint: bool) -> tuple[Tensor, Tensor]:
-    from . import _launch
-
-    q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    _launch.rotate(q, k, cos, sin, q_out, k_out, interleaved, adjoint)
+def _shortcut(
+    repeat: Callable[..., None],
+    placement: Placement | None,
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    q_embed: Tensor | None,
+    k_embed: Tensor | None,
+) -> tuple[Tensor, Tensor | None] | None:
+    if placement is not None:
+        if not placement.is_safe((q_embed, k_embed, q, k, cos, sin, positions)):
+            return None
+        increment_version([output for output in (q_embed, k_embed) if output is not None])
+    q_out = torch.empty_like(q) if q_embed is None else q_embed
+    if k is None:
+        # No program reads or writes the keys, so any pointer will do.
+        repeat(q, q, q_out, q_out, cos, sin, positions, None, None)
+        return q_out, None
+    k_out = torch.empty_like(k) if k_embed is None else k_embed
+    repeat(q, k, q_out, k_out, cos, sin, positions, None, None)
     return q_out, k_out
 
 
+def _rotate(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    if is_traced(q):
+        return _rotate_op(q, k, *others)
+    if needs_grad(q, k):
+        return _Rotate.apply(q, k, *others)
+    return _forward(q, k, *others)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    interleaved: bool,
+    per_pair: bool,
+    round_once: bool,
+    adjoint: bool,
+) -> tuple[Tensor, Tensor]:
+    q_out, k_out = torch.empty_like(q), torch.empty_like(k)
+    key = shortcut_key((q, k, cos, sin, positions), ("launch", interleaved, per_pair, round_once, adjoint))
+    if key is not None and (repeat := SHORTCUTS.get(key)):
+        repeat(q, k, q_out, k_out, cos, sin, positions, None, None)
+        return q_out, k_out
+    from . import _launch
+
+    form = Form(interleaved, per_pair, round_once)
+    repeat = _launch.rotate(q, k, q_out, k_out, cos, sin, positions, form, adjoint=adjoint)
+    if key is not None and repeat is not None:
+        remember(key, repeat)
+    return q_out, k_out
+
+
+def _in_place(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool) -> None:
+    from . import _launch
+
+    keys, form = q[..., :0, :] if k is None else k, Form(interleaved, per_pair=True)
+    if can_write_directly((q, k, q, k, cache, positions)):
+        _launch.rotate(q, keys, q, keys, cache, cache, positions, form)
+        return
+    for x, rotated in zip((q, keys), _forward(q, keys, cache, cache, positions, *form, False), strict=True):
+        x.copy_(rotated)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    _, _, cos, sin, ctx.interleaved, ctx.adjoint = inputs
-    ctx.save_for_backward(cos, sin)
+    _, _, cos, sin, positions, *ctx.form, ctx.adjoint = inputs
+    ctx.save_for_backward(cos, sin, positions)
 
 
 def _backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
-    cos, sin = ctx.saved_tensors
-    return *_rotate(grad_q, grad_k, cos, sin, ctx.interleaved, not ctx.adjoint), None, None, None, None
+    return *_rotate(grad_q, grad_k, *ctx.saved_tensors, *ctx.form, not ctx.adjoint), *(None,) * 7
 
 
 class _Rotate(torch.autograd.Function):
@@ -89,3 +152,4 @@ class _Rotate(torch.autograd.Function):
 _rotate_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate", _forward, mutates_args=())
 _rotate_op.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
 _rotate_op.register_autograd(_backward, setup_context=_save)
+_in_place_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate_in_place", _in_place, mutates_args=("q", "k"))

@@ -1,22 +1,38 @@
 """Tile tables, measured with `benchmarks/tune.py`."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from ._device import DeviceInfo
+
+Work: TypeAlias = Literal["whole", "partial", "norm"]
+"""Rotating all that is read, rotating some and copying the rest, or normalising first."""
 
 
 class Tiles(NamedTuple):
     tile_bytes: int
-    """How much of q or k one program rotates."""
+    """How much of q or k one program rotates, counting each head as the next power of two."""
     most_heads: int
     """Heads of one token that a program may take. They share a row of the tables."""
     warps: int
 
 
-HOPPER = Tiles(4096, 4, 4)
-# The kernel uses no shared memory, so this fits any GPU.
+class BackwardTiles(NamedTuple):
+    tile_bytes: int
+    warps: int
+    programs_per_multiprocessor: int
+    """Each program leaves a share of the weight's gradient to be summed."""
+
+
+HOPPER: dict[Work, Tiles] = {"whole": Tiles(4096, 4, 4), "partial": Tiles(8192, 4, 4), "norm": Tiles(4096, 4, 4)}
+HOPPER_BACKWARD = BackwardTiles(4096, 4, 6)
+# The kernels use next to no shared memory, so these fit any GPU.
 PORTABLE = Tiles(4096, 4, 4)
+PORTABLE_BACKWARD = BackwardTiles(4096, 4, 4)
 
 
-def select_tiles(device: DeviceInfo) -> Tiles:
-    return HOPPER if device.is_hopper else PORTABLE
+def select_tiles(device: DeviceInfo, work: Work) -> Tiles:
+    return HOPPER[work] if device.is_hopper else PORTABLE
+
+
+def select_backward(device: DeviceInfo) -> BackwardTiles:
+    return HOPPER_BACKWARD if device.is_hopper else PORTABLE_BACKWARD

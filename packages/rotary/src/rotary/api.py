@@ -4,8 +4,10 @@ from typing import overload
 
 from torch import Tensor
 
-from . import _checks, _ops, reference
+from . import _checks, _norm_ops, _ops, reference
 from ._dispatch import Backend, uses_triton
+from ._form import Form
+from ._shortcuts import SHORTCUTS, shortcut_key
 
 
 @overload
@@ -60,8 +62,115 @@ def apply_rotary_pos_emb(
         The rotated q, and the rotated k or `None`. Gradients flow to q and k. Tables that require a gradient need
         `backend="reference"`.
     """
+    key = shortcut_key((q, k, cos, sin, q_embed, k_embed), (complex_mode, backend, q_embed is q))
+    if (
+        key is not None
+        and (shortcut := SHORTCUTS.get(key))
+        and (result := shortcut(q, k, cos, sin, None, q_embed, k_embed))
+    ):
+        return result
+
     _checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
     if not uses_triton(backend, q.device):
         return reference.apply_rotary_pos_emb(q, k, cos, sin, q_embed, k_embed, complex_mode)
     _checks.check_kernel_limits(q, cos, sin)
-    return _ops.rotate(q, k, _checks.as_batched(cos, q), _checks.as_batched(sin, q), q_embed, k_embed, complex_mode)
+    cos, sin = _checks.as_batched(cos, q), _checks.as_batched(sin, q)
+    return _ops.rotate(q, k, cos, sin, None, q_embed, k_embed, Form(complex_mode, per_pair=complex_mode), key)
+
+
+def rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool = True,
+    *,
+    backend: Backend = None,
+) -> None:
+    """Rotate the first R features of every head in place, by the row of a cache that each token's position names.
+
+    Args:
+        positions: `[T]` or `[B, T]`, int32 or int64. A position outside the cache leaves its token unrotated.
+        query: The shape of `positions`, followed by `[HQ * D]` or `[HQ, D]`. fp16, bf16 or fp32, with any strides.
+        key: Likewise with H heads, or `None`.
+        head_size: D.
+        cos_sin_cache: `[rows, R]`. A row holds R/2 cosines, then R/2 sines. In a dtype other than the query's, the
+            arithmetic is float32, rounded once.
+        is_neox: True pairs feature i with i + R/2, and False pairs 2i with 2i + 1.
+        backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
+    """
+    layout = shortcut_key((query, key, positions, cos_sin_cache), (head_size, is_neox, backend))
+    shortcut = None if layout is None else SHORTCUTS.get(layout)
+    if shortcut and shortcut(query, key, cos_sin_cache, cos_sin_cache, positions, query, key):
+        return
+
+    q, k = _checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
+    if not uses_triton(backend, query.device):
+        reference.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
+        return
+    _checks.check_cache_kernel_limits(query, cos_sin_cache)
+    positions = positions[None] if positions.ndim == 1 else positions
+    _ops.rotate_by_position(q, k, cos_sin_cache[None], positions, not is_neox, layout)
+
+
+@overload
+def rms_norm_rotary(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    complex_mode: bool = False,
+    backend: Backend = None,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def rms_norm_rotary(
+    q: Tensor,
+    k: None,
+    q_weight: Tensor,
+    k_weight: None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    complex_mode: bool = False,
+    backend: Backend = None,
+) -> tuple[Tensor, None]: ...
+def rms_norm_rotary(
+    q: Tensor,
+    k: Tensor | None,
+    q_weight: Tensor,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    complex_mode: bool = False,
+    backend: Backend = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Normalise every head, as `x * rsqrt(mean(x ** 2) + eps) * weight`, and rotate it, in one pass.
+
+    Args:
+        q, k, cos, sin, complex_mode, backend: As for `apply_rotary_pos_emb`. The norm covers all D features, even
+            where only R of them rotate.
+        q_weight, k_weight: `[D]`, in fp16, bf16 or fp32. `k_weight` is `None` if k is.
+        eps: Added to the mean square.
+
+    Returns:
+        New q and k in their own dtype. The arithmetic is float32, rounded once. Gradients flow to q, k and both
+        weights.
+    """
+    key = shortcut_key((q, k, q_weight, k_weight, cos, sin), ("norm", eps, complex_mode, backend))
+    if key is not None and (shortcut := SHORTCUTS.get(key)):
+        return shortcut(q, k, q_weight, k_weight, cos, sin)
+
+    _checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
+    if not uses_triton(backend, q.device):
+        return reference.rms_norm_rotary(q, k, q_weight, k_weight, cos, sin, eps, complex_mode=complex_mode)
+    _checks.check_norm_kernel_limits(q, q_weight, k_weight, cos, sin)
+    cos, sin = _checks.as_batched(cos, q), _checks.as_batched(sin, q)
+    return _norm_ops.norm_and_rotate(q, k, q_weight, k_weight, cos, sin, complex_mode, eps, key)

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from . import _checks
+from ._form import Form
+from ._formula import rotate
 
-__all__ = ["apply_rotary_pos_emb"]
+__all__ = ["apply_rotary_pos_emb", "rms_norm_rotary", "rotary_embedding"]
 
 
 def apply_rotary_pos_emb(
@@ -22,9 +24,10 @@ def apply_rotary_pos_emb(
     cos, sin = (_checks.as_batched(table, q).unsqueeze(-2) for table in (cos, sin))
     if q.ndim == 3:
         cos, sin = cos[0], sin[0]
+    form = Form(interleaved=complex_mode, per_pair=complex_mode)
     # Both are computed before either is stored, since an output may overlap the other input.
-    q_rotated = _rotate(q, cos, sin, complex_mode)
-    k_rotated = None if k is None else _rotate(k, cos, sin, complex_mode)
+    q_rotated = rotate(q, cos, sin, form)
+    k_rotated = None if k is None else rotate(k, cos, sin, form)
     if q_embed is not None:
         q_rotated = q_embed.copy_(q_rotated)
     if k_embed is not None and k_rotated is not None:
@@ -32,13 +35,40 @@ def apply_rotary_pos_emb(
     return q_rotated, k_rotated
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, complex_mode: bool) -> Tensor:
-    if complex_mode:
-        cos, sin = cos.repeat_interleave(2, -1), sin.repeat_interleave(2, -1)
-    width = cos.shape[-1]
-    head = x[..., :width].to(torch.promote_types(x.dtype, cos.dtype))
-    if complex_mode:
-        turned = torch.stack((-head[..., 1::2], head[..., 0::2]), -1).flatten(-2)
-    else:
-        turned = torch.cat((-head[..., width // 2 :], head[..., : width // 2]), -1)
-    return torch.cat(((head * cos + turned * sin).to(x.dtype), x[..., width:]), -1)
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+) -> None:
+    """See `rotary_embedding` in the package. Here the cache gets a gradient too."""
+    q, k = _checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
+    if cos_sin_cache.numel() == 0:
+        return
+    known = (positions >= 0) & (positions < cos_sin_cache.shape[0])
+    cos, sin = cos_sin_cache[positions.where(known, 0)].unsqueeze(-2).chunk(2, -1)
+    form = Form(interleaved=not is_neox, per_pair=True)
+    states = [q] if k is None else [q, k]
+    # The cache's gradient needs the values that are about to be overwritten.
+    results = [rotate(x.clone(), cos, sin, form).where(known[..., None, None], x) for x in states]
+    for x, result in zip(states, results, strict=True):
+        x.copy_(result)
+
+
+def rms_norm_rotary(
+    q: Tensor,
+    k: Tensor | None,
+    q_weight: Tensor,
+    k_weight: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+    *,
+    complex_mode: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """See `rms_norm_rotary` in the package. Here the tables get gradients too."""
+    _checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
+
+    def norm_and_rotate(x: Tensor, weight: Tensor) -> Tensor:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
+        return apply_rotary_pos_emb(normed, None, cos, sin, complex_mode=complex_mode)[0].to(x.dtype)
+
+    return norm_and_rotate(q, q_weight), None if k is None or k_weight is None else norm_and_rotate(k, k_weight)

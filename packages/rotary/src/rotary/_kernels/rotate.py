@@ -1,143 +1,106 @@
-"""The rotation of each pair of features (a, b), and its adjoint, which is the backward pass.
+"""Rotates q and k, after an RMSNorm of each head if there are weights: x * rsqrt(mean(x^2) + eps) * weight.
 
-    rotation: (a cos_a - b sin_a,  b cos_b + a sin_b)
-    adjoint:  (a cos_a + b sin_b,  b cos_b - a sin_a)
-
-One program owns BLOCK_HEADS heads of BLOCK_TOKENS tokens, of either q or k. It reads a pair before it writes it, so
+One program owns `block_heads` heads of `block_tokens` tokens, of either q or k. It reads a pair before it writes it, so
 the output may be the input.
 """
 
 import triton
 import triton.language as tl
 
-
-@triton.jit
-def _product(x: tl.tensor, factor: tl.tensor) -> tl.tensor:
-    product = x.to(tl.float32) * factor.to(tl.float32)
-    if x.dtype == factor.dtype:
-        product = product.to(x.dtype).to(tl.float32)
-    return product
-
-
-@triton.jit
-def _load_pairs(
-    rows: tl.tensor,
-    stride: tl.tensor,
-    live: tl.tensor,
-    PAIRS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    if INTERLEAVED:
-        features = tl.arange(0, 2 * BLOCK_PAIRS).to(tl.int64)[None, :]
-        both = tl.load(rows + features * stride, live & (features < 2 * PAIRS))
-        first, second = tl.split(tl.reshape(both, (rows.shape[0], BLOCK_PAIRS, 2)))
-    else:
-        pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)[None, :]
-        first = tl.load(rows + pairs * stride, live & (pairs < PAIRS))
-        second = tl.load(rows + (PAIRS + pairs) * stride, live & (pairs < PAIRS))
-    return first, second
+from .pairs import head_offsets, load_pairs, load_rest, load_table, store_pairs, store_rest, turn
 
 
 @triton.jit
 def _rotate_heads(
-    states: tl.tuple,
-    tables: tl.tuple,
-    batch: tl.tensor,
-    position: tl.tensor,
-    head: tl.tensor,
-    live: tl.tensor,
-    HEAD_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    ADJOINT: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
-    BLOCK_REST: tl.constexpr,
+    source: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    strides: tl.tuple,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    positions: tl.tensor,
+    table_strides: tl.tuple,
+    rows: tl.tuple,
+    cache_rows: tl.tensor,
+    eps: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> None:
-    source, strides, target, target_strides = states[0], states[1:5], states[5], states[6:]
-    cos, cos_strides, sin, sin_strides = tables[0], tables[1:4], tables[4], tables[5:]
-    source += batch * strides[0] + position * strides[1] + head * strides[2]
-    target += batch * target_strides[0] + position * target_strides[1] + head * target_strides[2]
-    cos += batch * cos_strides[0] + position * cos_strides[1]
-    sin += batch * sin_strides[0] + position * sin_strides[1]
-    pairs = tl.arange(0, BLOCK_PAIRS).to(tl.int64)[None, :]
-    live_pairs = live & (pairs < PAIRS)
+    batch, position, head, live = rows
+    source += head_offsets(strides[0:3], batch, position, head, SPEC)
+    target += head_offsets(strides[4:7], batch, position, head, SPEC)
+    a, b = load_pairs(source, strides[3], live, SPEC)
+    if SPEC.has_rest:
+        rest = load_rest(source, strides[3], live, SPEC)
 
-    a, b = _load_pairs(source, strides[3], live, PAIRS, BLOCK_PAIRS, INTERLEAVED)
-    if INTERLEAVED:
-        cos_a = tl.load(cos + pairs * cos_strides[2], live_pairs)
-        sin_a = tl.load(sin + pairs * sin_strides[2], live_pairs)
-        cos_b, sin_b = cos_a, sin_a
-    else:
-        cos_a, cos_b = _load_pairs(cos, cos_strides[2], live, PAIRS, BLOCK_PAIRS, False)
-        sin_a, sin_b = _load_pairs(sin, sin_strides[2], live, PAIRS, BLOCK_PAIRS, False)
-    if 2 * PAIRS < HEAD_SIZE:
-        rest = 2 * PAIRS + tl.arange(0, BLOCK_REST).to(tl.int64)[None, :]
-        live_rest = live & (rest < HEAD_SIZE)
-        tl.store(target + rest * target_strides[3], tl.load(source + rest * strides[3], live_rest), live_rest)
+    # Find each token's angles.
+    known = live
+    if positions is not None:
+        position = tl.load(positions + batch * table_strides[6] + position * table_strides[7], live, -1).to(tl.int64)
+        known = (position >= 0) & (position < cache_rows)
+        sin += SPEC.pairs * tl.cast(table_strides[5], tl.int64)
+    cosines = load_table(cos, table_strides[0:3], batch, position, known, SPEC)
+    sines = load_table(sin, table_strides[3:6], batch, position, known, SPEC)
 
-    if ADJOINT:
-        new_a = (_product(a, cos_a) + _product(b, sin_b)).to(a.dtype)
-        new_b = (_product(b, cos_b) - _product(a, sin_a)).to(a.dtype)
-    else:
-        new_a = (_product(a, cos_a) - _product(b, sin_a)).to(a.dtype)
-        new_b = (_product(b, cos_b) + _product(a, sin_b)).to(a.dtype)
+    # Normalise.
+    if weight is not None:
+        weights = weight + tl.zeros_like(head)
+        weight_a, weight_b = load_pairs(weights, strides[8], live, SPEC)
+        squares = tl.sum(a * a + b * b, 1, keep_dims=True)
+        if SPEC.has_rest:
+            rest = rest.to(tl.float32)
+            squares += tl.sum(rest * rest, 1, keep_dims=True)
+        scale = tl.rsqrt(squares * (1.0 / SPEC.head_size) + tl.cast(eps, tl.float32))
+        a, b = a * scale * weight_a, b * scale * weight_b
+        if SPEC.has_rest:
+            rest = rest * scale * load_rest(weights, strides[8], live, SPEC).to(tl.float32)
+
+    new_a, new_b = turn(a, b, cosines, sines, source.dtype.element_ty, SPEC)
+    if positions is not None:
+        new_a, new_b = tl.where(known, new_a, a), tl.where(known, new_b, b)
 
     # In a small tile several warps hold the same pair, and in place none may store it before all have loaded it.
     tl.debug_barrier()
-    if INTERLEAVED:
-        features = tl.arange(0, 2 * BLOCK_PAIRS).to(tl.int64)[None, :]
-        tl.store(target + features * target_strides[3], tl.interleave(new_a, new_b), live & (features < 2 * PAIRS))
-    else:
-        tl.store(target + pairs * target_strides[3], new_a, live_pairs)
-        tl.store(target + (PAIRS + pairs) * target_strides[3], new_b, live_pairs)
+    store_pairs(target, strides[7], new_a, new_b, live, SPEC)
+    if SPEC.has_rest:
+        store_rest(target, strides[7], rest, live, SPEC)
 
 
-@triton.jit(do_not_specialize=["tokens", "length"])
+@triton.jit(do_not_specialize=["tokens", "length", "cache_rows"])
 def rotate_kernel(
-    q: tl.tuple,
-    k: tl.tuple,
-    tables: tl.tuple,
+    q: tl.tensor,
+    k: tl.tensor,
+    q_out: tl.tensor,
+    k_out: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    positions: tl.tensor,
+    q_weight: tl.tensor,
+    k_weight: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    table_strides: tl.tuple,
     tokens: tl.tensor,
     length: tl.tensor,
-    Q_HEADS: tl.constexpr,
-    K_HEADS: tl.constexpr,
-    HEAD_SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    INTERLEAVED: tl.constexpr,
-    ADJOINT: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
-    BLOCK_HEADS: tl.constexpr,
-    BLOCK_PAIRS: tl.constexpr,
-    BLOCK_REST: tl.constexpr,
+    cache_rows: tl.tensor,
+    eps: tl.tensor,
+    SPEC: tl.constexpr,
 ) -> None:
-    """`q` and `k` are (source, *strides, target, *strides) and `tables` is (cos, *strides, sin, *strides).
+    """`q_strides` are the input's, the output's and the weight's; `table_strides` those of cos, sin and positions.
 
-    They are flat because Triton 3.6 loses a nested tuple's strides of 1 inside a branch.
+    They are flat because Triton 3.6 loses a nested tuple's strides of 1 inside a branch. With `positions`, both tables
+    are the cache.
     """
-    HEAD_BLOCKS: tl.constexpr = (Q_HEADS + K_HEADS) // BLOCK_HEADS
-    first_head = tl.program_id(0) % HEAD_BLOCKS * BLOCK_HEADS
-    first_token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * BLOCK_TOKENS
-    rows = tl.arange(0, BLOCK_TOKENS * BLOCK_HEADS)[:, None]
-    token = first_token + rows // BLOCK_HEADS
-    head = (first_head + rows % BLOCK_HEADS).to(tl.int64)
-    batch, position, live = token // length, token % length, token < tokens
-    if first_head < Q_HEADS:
-        _rotate_heads(
-            q, tables, batch, position, head, live, HEAD_SIZE, PAIRS, INTERLEAVED, ADJOINT, BLOCK_PAIRS, BLOCK_REST
-        )
+    HEAD_BLOCKS: tl.constexpr = (SPEC.q_heads + SPEC.k_heads) // SPEC.block_heads
+    first_head = tl.program_id(0) % HEAD_BLOCKS * SPEC.block_heads
+    first_token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * SPEC.block_tokens
+    row = tl.arange(0, SPEC.block_tokens * SPEC.block_heads)[:, None]
+    token = first_token + row // SPEC.block_heads
+    head = (first_head + row % SPEC.block_heads).to(tl.int64)
+    batch = token // length
+    position, live = token - batch * length, token < tokens
+    if first_head < SPEC.q_heads:
+        rows = (batch, position, head, live)
+        _rotate_heads(q, q_out, q_weight, q_strides, cos, sin, positions, table_strides, rows, cache_rows, eps, SPEC)
     else:
-        _rotate_heads(
-            k,
-            tables,
-            batch,
-            position,
-            head - Q_HEADS,
-            live,
-            HEAD_SIZE,
-            PAIRS,
-            INTERLEAVED,
-            ADJOINT,
-            BLOCK_PAIRS,
-            BLOCK_REST,
-        )
+        rows = (batch, position, head - SPEC.q_heads, live)
+        _rotate_heads(k, k_out, k_weight, k_strides, cos, sin, positions, table_strides, rows, cache_rows, eps, SPEC)

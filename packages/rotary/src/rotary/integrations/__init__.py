@@ -1,0 +1,1 @@
+"""Adapters for other libraries. Each imports its library only when used."""

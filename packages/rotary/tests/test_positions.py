@@ -1,0 +1,131 @@
+"""`rotary_embedding` rotates in place, by the cache's row at each position."""
+
+import pytest
+import torch
+
+from kernel_shared import testing
+from kernel_shared.testing import assert_same_bits, output_and_grads, scrambled, spread_out
+from rotary import rotary_embedding
+
+
+def by_formula(x, positions, cache, is_neox=True, size=32):
+    heads = x.reshape(*positions.shape, -1, size).clone()
+    width = cache.shape[1]
+    cos, sin = cache[positions].unsqueeze(-2).chunk(2, -1)
+    first, second = (
+        (slice(width // 2), slice(width // 2, width)) if is_neox else (slice(0, width, 2), slice(1, width, 2))
+    )
+    a, b = heads[..., first], heads[..., second]
+    heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
+    return heads.view(x.shape)
+
+
+def random_inputs(device, lead=(9,), width=32, dtype=torch.bfloat16):
+    positions = torch.randint(50, lead, device=device)
+    return (
+        positions,
+        torch.randn(*lead, 8 * 32, device=device).to(dtype),
+        torch.randn(50, width, device=device).to(dtype),
+    )
+
+
+def rotate_fused(positions, qkv, cache, **options):
+    rotary_embedding(positions, qkv[..., :128], qkv[..., 128:192], 32, cache, **options)
+    return qkv
+
+
+def expected_fused(positions, qkv, cache, is_neox=True):
+    return torch.cat((by_formula(qkv[..., :192], positions, cache, is_neox), qkv[..., 192:]), -1)
+
+
+@pytest.mark.parametrize("is_neox", [True, False])
+@pytest.mark.parametrize(
+    ("lead", "width", "dtype", "cache_dtype"),
+    [((9,), 32, torch.bfloat16, torch.bfloat16), ((2, 5), 12, torch.float16, torch.float32)],
+)
+def test_slices_of_a_fused_projection(device, backend, is_neox, lead, width, dtype, cache_dtype):
+    for _ in range(2):
+        positions, qkv, cache = random_inputs(device, lead, width, cache_dtype)
+        qkv = qkv.to(dtype)
+        expected = expected_fused(positions, qkv, cache, is_neox)
+        assert_same_bits(rotate_fused(positions, qkv, cache, is_neox=is_neox, backend=backend), expected)
+
+
+def test_any_strides_without_keys(device, backend):
+    positions, query, cache = random_inputs(device, dtype=torch.float32)
+    expected = by_formula(query, positions, cache).view(9, 8, 32)
+    query = scrambled(query.view(9, 8, 32))
+    rotary_embedding(scrambled(positions.int()), query, None, 32, scrambled(cache), backend=backend)
+    assert_same_bits(query, expected)
+
+
+def test_positions_outside_the_cache(device, backend):
+    _, qkv, cache = random_inputs(device, (5,))
+    positions = torch.tensor([-1, 50, 2**32 + 3, -(2**63), 49], device=device)
+    qkv[0, 0] = torch.inf
+    expected = torch.cat((qkv[:4], expected_fused(positions[4:], qkv[4:], cache)))
+    assert_same_bits(rotate_fused(positions, qkv, cache, backend=backend), expected)
+
+
+def test_a_cache_beyond_int32(device):
+    positions, qkv, cache = random_inputs(device)
+    positions = torch.arange(9, device=device, dtype=torch.int32) % 3
+    expected = expected_fused(positions, qkv, cache)
+    assert_same_bits(rotate_fused(positions, qkv, spread_out(cache[:3], 0)), expected)
+
+
+@pytest.mark.parametrize(("tokens", "rows"), [(0, 50), (9, 0)])
+def test_empty(device, backend, tokens, rows):
+    positions, qkv, cache = random_inputs(device, (tokens,))
+    assert_same_bits(rotate_fused(positions, qkv.clone(), cache[:rows], backend=backend), qkv)
+
+
+def test_gradient(device, backend):
+    positions, qkv, cache = random_inputs(device, dtype=torch.float32)
+    grad = torch.randn_like(qkv)
+    actual = output_and_grads(lambda x: rotate_fused(positions, x.clone(), cache, backend=backend), [qkv], grad)
+    inverse = torch.cat((cache[:, :16], -cache[:, 16:]), 1)
+    assert_same_bits(actual, [expected_fused(positions, qkv, cache), expected_fused(positions, grad, inverse)])
+
+
+def test_compile_with_dynamic_shapes(device):
+    compiled = testing.compiled(rotate_fused)
+    for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):
+        positions, qkv, cache = random_inputs(device, (tokens,))
+        expected = expected_fused(positions, qkv, cache)
+        with torch.compiler.set_stance(stance):
+            compiled(positions, qkv, cache)
+        assert_same_bits(qkv, expected)
+
+
+@pytest.mark.gpu
+def test_graph_replay_sees_new_positions(device):
+    positions, qkv, cache = random_inputs(device)
+    graph, _ = testing.captured(lambda: rotate_fused(positions, qkv, cache))
+    expected = expected_fused(positions.random_(50), qkv.normal_(), cache)
+    graph.replay()
+    assert_same_bits(qkv, expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "error", "message"),
+    [
+        ("positions", torch.Tensor.float, TypeError, "positions must have dtype"),
+        ("positions", lambda x: x[None, None], ValueError, r"positions must have shape \[T\] or \[B, T\]"),
+        ("positions", lambda x: x[:8], ValueError, r"query must have the shape of positions, \[8\]"),
+        ("key", lambda x: x[:, :40], ValueError, r"key must have .* head_size = 32, got \[9, 40\]"),
+        ("key", lambda x: x[:1].expand(9, -1), ValueError, "key must not be an expanded"),
+        ("head_size", lambda _: 0, ValueError, "head_size must be at least 1"),
+        ("head_size", lambda _: 16, ValueError, r"at most head_size = 16, got \[50, 32\]"),
+        ("cos_sin_cache", lambda x: x[:, :7], ValueError, "even R"),
+        ("cos_sin_cache", lambda x: x.requires_grad_(), ValueError, "must not require a gradient"),
+        ("is_neox", int, TypeError, "is_neox must be a bool"),
+    ],
+)
+def test_refusals_even_after_a_good_call(device, name, change, error, message):
+    positions, qkv, cache = random_inputs(device)
+    arguments = {"positions": positions, "query": qkv[:, :128], "key": qkv[:, 128:192]}
+    arguments |= {"head_size": 32, "cos_sin_cache": cache, "is_neox": True}
+    rotary_embedding(**arguments)
+    with pytest.raises(error, match=message):
+        rotary_embedding(**arguments | {name: change(arguments[name])})

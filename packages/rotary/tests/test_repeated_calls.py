@@ -1,0 +1,67 @@
+"""A call that repeats an earlier layout skips work on the host, and stays right when anything else changes."""
+
+import pytest
+import torch
+
+from kernel_shared.testing import assert_same_bits
+from rotary import _checks, apply_rotary_pos_emb, reference
+
+
+@pytest.fixture
+def tables(device):
+    return tuple(torch.randn(2, 5, 16, device=device))
+
+
+def check(q, k, tables, q_embed=None, k_embed=None, **options):
+    expected = reference.apply_rotary_pos_emb(q, k, *tables, **options)
+    assert_same_bits(apply_rotary_pos_emb(q, k, *tables, q_embed, k_embed, **options), expected)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("with_keys", [False, True])
+def test_the_second_call_skips_the_checks(device, tables, monkeypatch, in_place, with_keys):
+    first, second = torch.randn(2, 2, 5, 4, 32, device=device)
+    expected = reference.apply_rotary_pos_emb(second[0], second[1] if with_keys else None, *tables)
+    for q, k in (first, second):
+        k = k if with_keys else None
+        result = apply_rotary_pos_emb(q, k, *tables, *((q, k) if in_place else ()))
+        monkeypatch.setattr(_checks, "check_rotation", None)
+    assert_same_bits(result, expected)
+
+
+def test_changes_of_alignment_strides_and_pairing(device, tables):
+    buffer = torch.randn(5 * 4 * 32 + 1, device=device)
+    for q in (buffer[:-1].view(5, 4, 32), buffer[1:].view(5, 4, 32), buffer[:-1].view(4, 5, 32).transpose(0, 1)):
+        for complex_mode in (False, True):
+            check(q, None, tables, complex_mode=complex_mode)
+
+
+def test_outputs_that_move_onto_the_inputs(device, tables):
+    buffer = torch.randn(4, 5, 4, 32, device=device)
+    shifted = buffer.flatten(0, 1)[1:6]
+    q, k, q_embed, k_embed = buffer
+    for outputs in ((q_embed, k_embed), (k, q), (shifted, k_embed), (q[:], k[:]), (q_embed, k_embed)):
+        check(q, k, tables, *outputs)
+    with pytest.raises(ValueError, match="must be different tensors"):
+        apply_rotary_pos_emb(q, k, *tables, q_embed, q_embed)
+
+
+def test_gradients_after_a_call_without(device, tables):
+    q = torch.randn(5, 4, 32, device=device)
+    apply_rotary_pos_emb(q, None, *tables)
+    assert apply_rotary_pos_emb(q.requires_grad_(), None, *tables)[0].requires_grad
+
+
+def test_every_call_in_place_is_seen_by_autograd(device, tables):
+    q = torch.randn(5, 4, 32, device=device)
+    apply_rotary_pos_emb(q, None, *tables, q)
+    loss = (q * torch.ones_like(q, requires_grad=True)).sum()
+    apply_rotary_pos_emb(q, None, *tables, q)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@torch.inference_mode()
+def test_inference_mode(device, tables):
+    for q in torch.randn(2, 5, 4, 32, device=device):
+        check(q, None, tables, q)

@@ -1,0 +1,157 @@
+"""A patched model runs the kernel and gives the same results, and what differs from the kernel is left alone."""
+
+import copy
+import functools
+import sys
+
+import pytest
+import torch
+
+from kernel_shared import assert_close
+from kernel_shared.testing import assert_same_bits
+from rotary._shortcuts import Launch
+from rotary.integrations.transformers import patch
+
+transformers = pytest.importorskip("transformers")
+
+SMALL = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+# Large weights make attention sharp, so that a wrong rotation shows.
+SMALL |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
+GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
+FAMILIES = {
+    "Llama": GROUPED,
+    "Qwen3": GROUPED,
+    "GPTNeoX": {},
+    "Phi": {},
+    "Cohere": {"num_key_value_heads": 1},
+    "Glm": GROUPED,
+    "GptOss": GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"},
+}
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    seen, launch = [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda *arguments: seen.append(1) or launch(*arguments))
+    return seen
+
+
+@pytest.fixture
+def small(device):
+    def make(family="Llama", **changes):
+        config = getattr(transformers, f"{family}Config")(**SMALL | FAMILIES.get(family, {}) | changes)
+        return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").to(device)
+
+    return make
+
+
+@pytest.fixture
+def tokens(device):
+    return torch.randint(1, 50, (2, 7), device=device)
+
+
+def train_step(model, tokens):
+    out = model(tokens, labels=tokens)
+    weights = [x for name, x in model.named_parameters() if "layers" in name and x.ndim == 2]
+    return [out.logits, *torch.autograd.grad(out.loss, weights)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_outputs_and_gradients(small, tokens, launches, family, dtype):
+    model = small(family).to(dtype)
+    expected = train_step(model, tokens)
+    change = patch(model)
+    assert len(change.patched) == 1 and not change.left_alone
+    actual = train_step(model, tokens)
+    assert len(launches) == 2
+    assert_same_bits(actual[0], expected[0])
+    for got, wanted in zip(actual[1:], expected[1:], strict=True):
+        assert_close(got, wanted)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Cohere"])
+@torch.no_grad()
+def test_autocast(small, tokens, launches, family):
+    model = small(family)
+    with torch.autocast(tokens.device.type, torch.bfloat16):
+        expected = model(tokens).logits
+        patch(model)
+        assert_same_bits(model(tokens).logits, expected)
+    assert launches
+
+
+@torch.no_grad()
+def test_only_this_model_changes_and_undo_restores_it(small, tokens, launches):
+    model, other = small(num_hidden_layers=2), small()
+    with patch(model) as change:
+        assert str(change).startswith("Patched model.layers.0.self_attn and 1 more: apply_rotary_pos_emb pairs halves")
+        assert set(patch(model).left_alone.values()) == {"it is already patched"}
+        other(tokens)
+        assert not launches
+        copy.deepcopy(model)(tokens)
+        assert len(launches) == 2
+    change.undo()
+    model(tokens)
+    assert len(launches) == 2 and "forward" not in vars(model.model.layers[0].self_attn)
+
+
+@torch.no_grad()
+def test_wrappers_around_forward_survive(small, tokens, launches):
+    model = small()
+    layer, change = model.model.layers[0].self_attn, patch(model)
+    wrapper = layer.forward = functools.partial(layer.forward)
+    change.undo()
+    model(tokens)
+    assert layer.forward is wrapper and not launches
+    assert "wrapped" in patch(model).left_alone["model.layers.0.self_attn"]
+
+
+@torch.no_grad()
+def test_compile_runs_the_kernel(small, tokens, launches):
+    model = small()
+    expected = model(tokens, use_cache=False).logits
+    patch(model)
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
+    assert_same_bits(compiled(tokens, use_cache=False).logits, expected)
+    assert launches
+
+
+@pytest.mark.parametrize("family", ["NanoChat", "GPTJ"])
+def test_other_conventions_are_left_alone(small, family):
+    change = patch(small(family))
+    assert not change.patched and "did not match" in str(change)
+
+
+def test_a_changed_function_is_noticed(small, monkeypatch):
+    model = small()
+    source = sys.modules[type(model).__module__]
+    original = source.apply_rotary_pos_emb
+    monkeypatch.setattr(source, "apply_rotary_pos_emb", lambda q, k, cos, sin: original(q, k, cos, -sin))
+    assert list(patch(model).left_alone) == ["model.layers.0.self_attn"]
+
+
+def test_trainable_angles_keep_their_gradient(small, device):
+    layer = small().model.layers[0].self_attn
+    patch(layer)
+    tables = torch.randn(2, 1, 7, 32, device=device, requires_grad=True)
+    layer(torch.randn(1, 7, 64, device=device), tuple(tables), None)[0].sum().backward()
+    assert tables.grad.any()
+
+
+def test_pretrained_model(device, launches):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    except OSError as error:
+        pytest.skip(f"{name} cannot be fetched: {str(error).splitlines()[0]}")
+    prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
+    generate = functools.partial(model.generate, **prompt, max_new_tokens=3, do_sample=False)
+    text, step = generate(), train_step(model, prompt.input_ids)
+    assert len(patch(model).patched) == 30
+    assert generate().equal(text) and "Paris" in tokenizer.decode(text[0])
+    for got, wanted in zip(train_step(model, prompt.input_ids), step, strict=True):
+        assert_close(got, wanted, rms=1e-5)
+    assert len(launches) == 30 * (3 + 2)
