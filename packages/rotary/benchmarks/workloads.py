@@ -51,7 +51,7 @@ LARGE = [
 PARTIAL = [Workload(16384, 16, 2, 256, rotated=64), Workload(16384, 32, 32, 80, rotated=20)]
 FORMS = [
     *PARTIAL,
-    Workload(16384, 8, 2, 512),
+    Workload(16384, 16, 4, 512),
     LARGE[0]._replace(interleaved=True),
     LARGE[0]._replace(layout="fused QKV"),
     LARGE[0]._replace(layout="heads first"),

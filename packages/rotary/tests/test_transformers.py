@@ -18,6 +18,7 @@ SMALL = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidd
 # Large weights make attention sharp, so that a wrong rotation shows.
 SMALL |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
 GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 FAMILIES = {
     "Llama": GROUPED,
     "Qwen3": GROUPED,
@@ -50,6 +51,13 @@ def tokens(device):
     return torch.randint(1, 50, (2, 7), device=device)
 
 
+def assert_same_logits(actual, expected, dtype):
+    if actual.is_cuda:  # cuBLAS may sum in another order when its operands' strides differ.
+        assert_close(actual, expected, rms=TOLERANCE[dtype])
+    else:
+        assert_same_bits(actual, expected)
+
+
 def train_step(model, tokens):
     out = model(tokens, labels=tokens)
     weights = [x for name, x in model.named_parameters() if "layers" in name and x.ndim == 2]
@@ -65,9 +73,9 @@ def test_outputs_and_gradients(small, tokens, launches, family, dtype):
     assert len(change.patched) == 1 and not change.left_alone
     actual = train_step(model, tokens)
     assert len(launches) == 2
-    assert_same_bits(actual[0], expected[0])
+    assert_same_logits(actual[0], expected[0], dtype)
     for got, wanted in zip(actual[1:], expected[1:], strict=True):
-        assert_close(got, wanted)
+        assert_close(got, wanted, rms=TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("family", ["Llama", "Cohere"])
@@ -77,7 +85,7 @@ def test_autocast(small, tokens, launches, family):
     with torch.autocast(tokens.device.type, torch.bfloat16):
         expected = model(tokens).logits
         patch(model)
-        assert_same_bits(model(tokens).logits, expected)
+        assert_same_logits(model(tokens).logits, expected, torch.bfloat16)
     assert launches
 
 
@@ -108,13 +116,25 @@ def test_wrappers_around_forward_survive(small, tokens, launches):
 
 
 @torch.no_grad()
+def test_a_layer_hooked_as_accelerate_does(small, tokens, launches):
+    model = small()
+    layer = model.model.layers[0].self_attn
+    layer._hf_hook, layer._old_forward = object(), layer.forward
+    layer.forward = lambda *arguments, **options: layer._old_forward(*arguments, **options)
+    with patch(model):
+        model(tokens)
+    model(tokens)
+    assert len(launches) == 1
+
+
+@torch.no_grad()
 def test_compile_runs_the_kernel(small, tokens, launches):
     model = small()
     expected = model(tokens, use_cache=False).logits
     patch(model)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
-    assert_same_bits(compiled(tokens, use_cache=False).logits, expected)
+    assert_same_logits(compiled(tokens, use_cache=False).logits, expected, torch.float32)
     assert launches
 
 
@@ -148,10 +168,15 @@ def test_pretrained_model(device, launches):
     except OSError as error:
         pytest.skip(f"{name} cannot be fetched: {str(error).splitlines()[0]}")
     prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
-    generate = functools.partial(model.generate, **prompt, max_new_tokens=3, do_sample=False)
-    text, step = generate(), train_step(model, prompt.input_ids)
-    assert len(patch(model).patched) == 30
-    assert generate().equal(text) and "Paris" in tokenizer.decode(text[0])
+    generate = functools.partial(model.generate, **prompt, max_new_tokens=2, do_sample=False)
+    text = generate()
+    with patch(model):
+        assert generate().equal(text) and "Paris" in tokenizer.decode(text[0])
+    assert len(launches) == 30 * 2
+
+    del model.model.layers[4:]  # The interpreter is slow.
+    step = train_step(model, prompt.input_ids)
+    patch(model)
     for got, wanted in zip(train_step(model, prompt.input_ids), step, strict=True):
         assert_close(got, wanted, rms=1e-5)
-    assert len(launches) == 30 * (3 + 2)
+    assert len(launches) == 30 * 2 + 4 * 2

@@ -50,6 +50,7 @@ class Call(NamedTuple):
     """transformers' `unsqueeze_dim`."""
 
 
+@torch.autocast("cpu", enabled=False)
 def identify(function: Callable[..., Any]) -> tuple[Convention, tuple[Call, ...]] | None:
     """The convention that `function` follows bit for bit, and the kinds of call in which it does."""
     tables = ((False, False), (True, False), (True, True))
