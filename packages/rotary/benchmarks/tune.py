@@ -1,8 +1,9 @@
 """Times candidate rows for `_tuning.py`."""
 
+from collections.abc import Sequence
 from functools import partial
 
-from workloads import LARGE, NORM, NORM_BACKWARD, PARTIAL, ours
+from workloads import LARGE, NORM, NORM_BACKWARD, PARTIAL, Workload, ours
 
 from kernel_shared import sweep
 from rotary import _tuning
@@ -15,7 +16,7 @@ BACKWARD = [
     BackwardTiles(*row)
     for row in ((4096, 4, 4), (4096, 4, 12), (2048, 4, 8), (8192, 4, 4), (8192, 8, 3), (2048, 2, 12))
 ]
-SWEEPS = [
+SWEEPS: list[tuple[Workload, str, Sequence[Tiles | BackwardTiles]]] = [
     *((each, "select_tiles", WHOLE) for each in LARGE),
     *((each, "select_tiles", WITH_REST) for each in PARTIAL),
     (NORM, "select_tiles", WITH_NORM),
