@@ -75,6 +75,19 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session
+@each_package
+def compiles(session: nox.Session, package: str) -> None:
+    """Compile typical calls for GPUs that need not be there. Takes their names, such as sm80 sm100."""
+    python(session, "-m", "ci.compile_kernels", package, *session.posargs)
+
+
+@nox.session
+def report(session: nox.Session) -> None:
+    """Rewrite the tables of docs/performance.md from the saved benchmark results."""
+    python(session, "-m", "ci.report")
+
+
+@nox.session
 def sync(session: nox.Session) -> None:
     """Rewrite the packages' copies of the shared run-time code."""
     python(session, "-m", "ci.sync_copies")

@@ -11,8 +11,8 @@ def test_copies_are_in_sync():
 
 
 def test_every_shared_file_is_listed():
-    files = {path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.py") if path.name != "__init__.py"}
-    assert files == set(CARRIED_BY)
+    files = {path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.py")}
+    assert files - {"__init__.py", "_kernels/__init__.py"} == set(CARRIED_BY)
 
 
 def test_no_copy_escapes_the_list():

@@ -17,6 +17,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from .copied._device import DeviceInfo
+from .sass import matmuls_with_unset_descriptors
+from .testing import forget_shortcuts
 
 GPUS = {
     "sm80": DeviceInfo("nvidia", (8, 0), shared_memory=166_912, multiprocessors=108),
@@ -64,7 +66,10 @@ class _AbsentGpu:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(cubin)
             file.flush()
-            report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+            tool = triton.knobs.nvidia.cuobjdump.path
+            report = subprocess.check_output([tool, "-res-usage", "-sass", file.name], text=True)
+        if faulty := matmuls_with_unset_descriptors(report):
+            raise RuntimeError(f"ptxas miscompiled the matmuls at {list(map(hex, faulty))} of {kernel}; see sass.py")
         registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", report)[0])
         self.usage.append(Usage(kernel, shared_memory, registers, stack))
         return object(), object(), registers, stack // 4, 1024
@@ -78,6 +83,7 @@ def compiling_for(gpu: str, package: ModuleType) -> Iterator[list[Usage]]:
     # The driver stays active afterwards, because Triton asks it to unload kernels when they are collected.
     triton.runtime.driver.set_active(driver)
     device.device_info.cache_clear()
+    forget_shortcuts()
     with (
         mock.patch.object(device, "DeviceInfo", lambda *_, **__: GPUS[gpu]),
         mock.patch.object(dispatch, "_interpreting", lambda: True),

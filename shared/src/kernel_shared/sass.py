@@ -49,7 +49,7 @@ def matmuls_with_unset_descriptors(listing: str) -> list[int]:
 def _states_before(code: list[_Instruction]) -> dict[int, _State]:
     index_at = {instruction.address: index for index, instruction in enumerate(code)}
     states: dict[int, _State] = {}
-    # The partitions of a warp-specialised kernel are reached only through a jump table, so each gets a start of its own.
+    # A warp-specialised kernel reaches its partitions only through a jump table, so each needs a start of its own.
     for start in range(len(code)):
         if start in states:
             continue

@@ -1,4 +1,4 @@
-"""Tile tables for decoding. `benchmarks/tune_decode.py` times the candidates."""
+"""Tile tables for decoding, measured with `benchmarks/tune_decode.py`."""
 
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ class DecodeTiles(NamedTuple):
 
 
 # By the larger head size.
-HOPPER = {64: DecodeTiles(128, 4, 3), 128: DecodeTiles(64, 4, 3), 256: DecodeTiles(32, 4, 3)}
+HOPPER = {64: DecodeTiles(64, 2, 3), 128: DecodeTiles(64, 4, 3, 1, 6), 256: DecodeTiles(32, 4, 3)}
 # These fit the 101,376 bytes of shared memory of a consumer card.
 PORTABLE = {64: DecodeTiles(64, 4, 3), 128: DecodeTiles(64, 4, 2), 256: DecodeTiles(32, 4, 2)}
 # Exact float32 products do not run on the tensor cores, and larger tiles spill.

@@ -1,0 +1,33 @@
+"""The check for descriptors that only some paths set."""
+
+import pytest
+
+from kernel_shared.sass import matmuls_with_unset_descriptors
+
+SET = ["UMOV UR6, URZ", "UIADD3.X UR5, UR6, 0x40000040, URZ, UP0, !UPT"]
+SKIP = "@P0 BRA 0x60"
+LOOP = ["NOP", "NOP", "@P1 BRA 0x30"]
+MATMUL = "HGMMA.64x64x16.F32 R24, gdesc[UR4], R24"
+
+
+def listing(*instructions):
+    return "\n".join(f"  /*{16 * index:04x}*/  {text} ;" for index, text in enumerate([*instructions, "EXIT"]))
+
+
+def test_a_descriptor_set_inside_a_guard_is_found():
+    assert matmuls_with_unset_descriptors(listing(SKIP, *SET, *LOOP, MATMUL)) == [0x60]
+
+
+def test_a_descriptor_set_before_the_guard_is_accepted():
+    assert matmuls_with_unset_descriptors(listing(*SET, SKIP, *LOOP, MATMUL)) == []
+
+
+@pytest.mark.parametrize(("restore", "expected"), [("R2UR UR5, R9", []), ("R2UR UR5, R8", [0x60])])
+def test_a_descriptor_is_followed_through_a_spill(restore, expected):
+    spill = ["MOV R9, UR5", "UMOV UR5, 0x1", restore]
+    assert matmuls_with_unset_descriptors(listing(*SET, SKIP, *spill, MATMUL)) == expected
+
+
+def test_a_partition_behind_a_jump_table_is_checked():
+    code = listing("BRX R6 -0x10", SKIP, *SET, "NOP", "NOP", MATMUL)
+    assert matmuls_with_unset_descriptors(code) == [0x60]
