@@ -71,7 +71,9 @@ def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
 
 def test_row_lengths_share_few_tile_shapes():
     splits = {width: _plan._split_row(width) for width in range(1, 8193)}
-    assert len(set(splits.values())) <= 23
+    assert len(set(splits.values())) <= 26
+    # At most half of a tile's lanes are idle, and from width 65 on at most a third.
+    assert all(width >= chunks * block * (2 / 3 if width > 64 else 1 / 2) for width, (chunks, block) in splits.items())
     assert all((chunks - 1) * block < width <= chunks * block for width, (chunks, block) in splits.items())
 
 
@@ -99,5 +101,5 @@ def test_new_lengths_compile_nothing_new(device, tmp_path):
     with testing.recorded_compiles() as compiles:
         for size in range(1, 301):
             fresh.fused_softmax(*random_inputs(device, size))
-    # Nine tile widths, each with up to four alignments.
-    assert 0 < len(compiles) <= 36
+    # Twelve tile widths, each with up to four alignments.
+    assert 0 < len(compiles) <= 48

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from fused_softmax import _plan, _tuning, fused_softmax, reference
+from fused_softmax import _tuning, fused_softmax, reference
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, scrambled, spread_out
 
@@ -63,7 +63,7 @@ def test_required_accuracy_against_eager(device, backend, size, dtype):
         assert (got.double() - wanted.double()).abs().max() < EAGER_TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("width", [1, 2, 12, 160, 161, 192, 194, 384, 1500, 8192, 8194, 2**17 + 8])
+@pytest.mark.parametrize("width", [1, 2, 3, 12, 65, 160, 161, 192, 194, 384, 1500, 8192, 8194, 2**17 + 8])
 def test_row_lengths(device, width):
     assert_matches_reference(*alphafold_inputs(device, (1, 2, 1, 3 if width < 2000 else 1, width), torch.bfloat16))
 
@@ -289,15 +289,6 @@ def test_empty(device, shape):
     assert_same_bits(actual, [x, x, torch.zeros_like(bias)])
 
 
-@pytest.fixture
-def full_walks(monkeypatch):
-    """Keep walks at the table's length, although the inputs are too small to fill a GPU."""
-    monkeypatch.setattr(_plan, "_BUSY_WARPS", 1e-6)
-    _plan.make_plan.cache_clear()
-    yield
-    _plan.make_plan.cache_clear()
-
-
 @pytest.mark.usefixtures("full_walks")
 @pytest.mark.parametrize(
     ("row", "width"),
@@ -310,7 +301,10 @@ def test_every_tile_row(device, monkeypatch, row, width):
 
 
 @pytest.mark.usefixtures("full_walks")
-@pytest.mark.parametrize("tiles", [_tuning.Tiles(8, 1, 3, 1), _tuning.Tiles(16, 2, 3, 3)])
+@pytest.mark.parametrize(
+    "tiles",
+    [_tuning.Tiles(8, 1, 3, 1), _tuning.Tiles(16, 2, 3, 3), _tuning.Tiles(8, 1, 3, 1, prefetch=True, fence=True)],
+)
 def test_walks_of_unequal_length(device, monkeypatch, tiles):
     monkeypatch.setattr(_tuning, "select_tiles", lambda *_: tiles)
     x, mask, bias = alphafold_inputs(device, (2, 7, 1, 9, 144))

@@ -1,18 +1,24 @@
 """Allocation and launch."""
 
 import functools
+import math
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from . import _tuning
 from ._device import device_info, on_device
 from ._kernels.backward import backward_kernel, streamed_backward_kernel
+from ._kernels.finish import finish_kernel
 from ._kernels.forward import forward_kernel, streamed_forward_kernel
 from ._kernels.tiles import Extents, Operand, packed
-from ._plan import Plan, Strides, alignment, broadcast_strides, make_plan
+from ._plan import Axis, Plan, Strides, alignment, broadcast_strides, make_plan
+
+# One program adds up all the terms of a column. `torch.sum` divides longer sums among several.
+_MOST_FINISHED_TERMS = 1024
 
 
 def forward(
@@ -26,7 +32,7 @@ def forward(
     kernel = streamed_forward_kernel if plan.streamed else forward_kernel
     operands = [_operand(plan, tensor) for tensor in (input, out, mask)]
     operands += [_operand(plan, bias, holdable=True) for bias in (first_bias, second_bias)]
-    _launch(kernel, plan, input.device, operands, scale)
+    _launch(kernel, plan, input, operands, scale)
 
 
 def backward(
@@ -47,20 +53,24 @@ def backward(
     output = output.contiguous()
     bias_strides = tuple([broadcast_strides(shape) for shape, _ in biases])
     plan = _plan_for(output, output, (grad_output, mask), bias_strides, backward=True)
-    walked = [plan.walk.size > 1 and plan.walk.stride(strides) == 0 for strides in bias_strides]
-    walk_sums = _empty_walk_sums(plan, output) if any(walked) else None
-    # A bias that is not shared along the walk is summed from the logits' gradient, which at scale 1 is the input's.
-    needs_grad_logits = not all(walked) and (grad_input is None or scale != 1)
+    walked = [index for index, strides in enumerate(bias_strides) if plan.sums_walk_for(strides)]
+    by_rows = [index for index, strides in enumerate(bias_strides) if plan.sums_rows_for(strides)]
+    walk_sums = _empty_sums(output, plan.walk, plan.walks, [biases[index] for index in walked])
+    row_sums = _empty_sums(output, plan.rows, plan.row_blocks, [biases[index] for index in by_rows])
+    # Any other bias is summed from the logits' gradient, which at scale 1 is the input's.
+    needs_grad_logits = len(walked) + len(by_rows) < len(biases) and (grad_input is None or scale != 1)
     grad_logits = torch.empty_like(output) if needs_grad_logits else None
 
     operands = [_operand(plan, tensor) for tensor in (output, grad_output, mask, grad_input, grad_logits)]
     if plan.streamed:
-        _launch(streamed_backward_kernel, plan, output.device, operands, scale)
+        _launch(streamed_backward_kernel, plan, output, operands, scale)
     else:
-        _launch(backward_kernel, plan, output.device, [*operands, _operand(plan, walk_sums)], scale)
+        operands += [_operand(plan, walk_sums), _operand(plan, row_sums)]
+        _launch(backward_kernel, plan, output, operands, scale)
 
-    for (shape, dtype), is_walked in zip(biases, walked, strict=True):
-        terms = walk_sums if is_walked else grad_logits if needs_grad_logits else grad_input
+    unsummed = grad_logits if needs_grad_logits else grad_input
+    for index, (shape, dtype) in enumerate(biases):
+        terms = walk_sums if index in walked else row_sums if index in by_rows else unsummed
         assert terms is not None
         gradients.append(_summed_to(terms, shape, dtype, taken=gradients))
     return gradients
@@ -73,12 +83,12 @@ def _plan_for(
     device, width = device_info(source.device), source.shape[-1]
     vector = alignment(width, source.itemsize, *tensors[:2])
     tiles = _tuning.select_tiles(device, width, vector, backward)
-    return make_plan(source.shape, tensors, biases, vector, tiles, device)
+    return make_plan(source.shape, tensors, biases, vector, tiles, device, backward)
 
 
-def _launch(kernel: Any, plan: Plan, device: torch.device, operands: list[Operand | None], scale: float) -> None:
-    programs, extents, constants = _launch_arguments(plan)
-    with on_device(device):
+def _launch(kernel: Any, plan: Plan, source: Tensor, operands: list[Operand | None], scale: float) -> None:
+    programs, extents, constants = _launch_arguments(plan, source.itemsize)
+    with on_device(source.device):
         kernel[(programs,)](
             *operands,
             None if scale == 1 else scale,
@@ -91,13 +101,16 @@ def _launch(kernel: Any, plan: Plan, device: torch.device, operands: list[Operan
 
 
 @functools.lru_cache(maxsize=1024)
-def _launch_arguments(plan: Plan) -> tuple[int, Extents, dict[str, int]]:
+def _launch_arguments(plan: Plan, itemsize: int) -> tuple[int, Extents, dict[str, int]]:
     tile = plan.tile
     sizes = (plan.walk.size, plan.steps, plan.rows.size, plan.width // tile.vector)
     extents = Extents(tuple([packed(axis.size) for axis in plan.outer]), *map(packed, sizes))
     constants = {"BLOCK_COLUMNS": tile.block, "VECTOR": tile.vector}
     if not plan.streamed:
+        sectors = -(-tile.chunks * tile.block * itemsize // 32)
+        probes = triton.next_power_of_2(sectors) if plan.prefetch else 0
         constants |= {"BLOCK_ROWS": tile.rows, "CHUNKS": tile.chunks, "STAGES": plan.stages}
+        constants |= {"PROBES": probes, "FENCE": plan.fence}
     return plan.programs, extents, constants
 
 
@@ -130,16 +143,34 @@ def _addressing(plan: Plan, strides: Strides, holdable: bool) -> tuple[Any, ...]
     )
 
 
-def _empty_walk_sums(plan: Plan, output: Tensor) -> Tensor:
-    """Room for each walk's sum of the logits' gradient: the output's shape, with one entry per walk along the walk."""
-    shape = [1 if axis in plan.walk.members else size for axis, size in enumerate(output.shape)]
-    shape[plan.walk.members[-1]] = plan.walks
-    return output.new_empty(shape, dtype=torch.float32)
+def _empty_sums(
+    output: Tensor, axis: Axis, count: int, biases: list[tuple[tuple[int, ...], torch.dtype]]
+) -> Tensor | None:
+    """Room for partial sums of the logits' gradient: the output's shape, with `count` entries along `axis`."""
+    if not biases:
+        return None
+    shape = [1 if index in axis.members else size for index, size in enumerate(output.shape)]
+    shape[axis.members[-1]] = count
+    # Sums that are already complete are stored in the bias's dtype, and need no second launch.
+    complete = len(biases) == 1 and list(biases[0][0]) == shape
+    return output.new_empty(shape, dtype=biases[0][1] if complete else torch.float32)
 
 
 def _summed_to(terms: Tensor, shape: tuple[int, ...], dtype: torch.dtype, taken: list[Tensor]) -> Tensor:
     """Finish a bias's gradient. It never shares memory with one of the gradients in `taken`."""
     axes = [axis for axis, size in enumerate(shape) if size != terms.shape[axis]]
-    if axes:
+    if not axes:
+        return terms.to(dtype, copy=any(terms is gradient for gradient in taken))
+    term_count, column_count = terms.numel() // math.prod(shape), math.prod(shape[axes[-1] + 1 :])
+    adjacent = math.prod(shape[axes[0] : axes[-1]]) == 1
+    if not adjacent or term_count > _MOST_FINISHED_TERMS or axes[-1] == terms.ndim - 1:
         return terms.sum(axes, keepdim=True, dtype=torch.float32).to(dtype)
-    return terms.to(dtype, copy=any(terms is gradient for gradient in taken))
+
+    totals = terms.new_empty(shape, dtype=dtype)
+    block_terms, block_columns = (4, 512) if term_count <= 16 and column_count >= 256 else (64, 32)
+    programs = totals.numel() // column_count * -(-column_count // block_columns)
+    with on_device(terms.device):
+        finish_kernel[(programs,)](
+            terms, totals, term_count, column_count, block_terms, block_columns, enable_fp_fusion=False
+        )
+    return totals

@@ -10,14 +10,19 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from ._device import DeviceInfo
-from ._tuning import LONGEST_HELD_ROW, STREAMED_BLOCK, STREAMED_WARPS, Tiles
+from ._tuning import LONGEST_HELD_ROW, STREAMED_BLOCK, STREAMED_WARPS, WIDEST_FENCED_GRADIENT, Tiles
 
 Strides: TypeAlias = tuple[int, ...]
 
 _VECTOR_BYTES = 16
-_NARROWEST_BLOCK = 8
+_NARROWEST_BLOCK = 2
 _NARROWEST_CHUNK = 32
 _MOST_WARPS = 16
+# Memory moves in sectors of 32 bytes, which a half-precision row of this width fills.
+_SECTOR_WIDTH = 16
+# The float32 sums of fewer rows would cost as much to write and read as the rows cost to read again.
+_FEWEST_SUMMED_ROWS = 8
+_MOST_SUMMING_WARPS = 8
 # Walks are shortened until there are this many warps for each multiprocessor.
 _BUSY_WARPS = 16
 # Padding to this many outer axes lets all common ranks share one compiled kernel.
@@ -31,6 +36,10 @@ class Axis(NamedTuple):
 
     def stride(self, strides: Strides) -> int:
         return strides[self.members[-1]] if self.members else 0
+
+    def shares(self, strides: Strides) -> bool:
+        """Whether a tensor repeats along this axis."""
+        return self.size > 1 and self.stride(strides) == 0
 
 
 class TileShape(NamedTuple):
@@ -53,6 +62,8 @@ class Plan(NamedTuple):
     steps: int
     """The length of one program's walk."""
     stages: int
+    prefetch: bool
+    fence: bool
 
     @property
     def streamed(self) -> bool:
@@ -64,8 +75,19 @@ class Plan(NamedTuple):
         return -(-self.walk.size // self.steps)
 
     @property
+    def row_blocks(self) -> int:
+        return -(-self.rows.size // self.tile.rows)
+
+    @property
     def programs(self) -> int:
-        return math.prod(axis.size for axis in self.outer) * self.walks * -(-self.rows.size // self.tile.rows)
+        return math.prod(axis.size for axis in self.outer) * self.walks * self.row_blocks
+
+    def sums_walk_for(self, bias: Strides) -> bool:
+        return self.walk.shares(bias)
+
+    def sums_rows_for(self, bias: Strides) -> bool:
+        tall = min(self.tile.rows, self.rows.size) >= _FEWEST_SUMMED_ROWS
+        return tall and self.rows.shares(bias) and not self.walk.shares(bias)
 
 
 _NO_AXIS = Axis(1, ())
@@ -94,18 +116,44 @@ def make_plan(
     vector: int,
     tiles: Tiles,
     device: DeviceInfo,
+    backward: bool,
+) -> Plan:
+    """For the backward pass, `biases` are those that need a gradient."""
+    if backward and shape[-1] <= WIDEST_FENCED_GRADIENT:
+        tiles = tiles._replace(fence=True)
+    plan = _plan_with(shape, tensors, biases, vector, tiles, device)
+    unwalked = [strides for strides in biases if not plan.sums_walk_for(strides)]
+    if backward and plan.tile.rows < _FEWEST_SUMMED_ROWS and unwalked:
+        # More warps make a taller tile, whose rows are worth summing.
+        warps = plan.tile.warps * _FEWEST_SUMMED_ROWS // plan.tile.rows
+        taller = _plan_with(shape, tensors, biases, vector, tiles._replace(warps=warps), device)
+        if warps <= _MOST_SUMMING_WARPS and any(map(taller.sums_rows_for, unwalked)):
+            return taller
+    return plan
+
+
+def _plan_with(
+    shape: tuple[int, ...],
+    tensors: tuple[Strides, ...],
+    biases: tuple[Strides, ...],
+    vector: int,
+    tiles: Tiles,
+    device: DeviceInfo,
 ) -> Plan:
     width = shape[-1]
     tile = _tile_shape(width, vector, tiles, warp_size=64 if device.vendor == "amd" else 32)
     axes = _merged_axes(shape, tensors + biases)
-    # The innermost axis that fills a tile keeps a tile's rows close together in memory.
-    rows = max(reversed(axes), key=lambda axis: min(axis.size, tile.rows), default=_NO_AXIS)
+    # The innermost axis that fills a tile keeps a tile's rows close together in memory. Scattered rows that are
+    # shorter than a sector waste most of each transfer, which is worse than a tile that is partly empty.
+    enough = tile.rows if width >= _SECTOR_WIDTH else max(1, tile.rows // 4)
+    rows = max(reversed(axes), key=lambda axis: min(axis.size, enough), default=_NO_AXIS)
     axes = [axis for axis in axes if axis is not rows]
     walk = _NO_AXIS if width > LONGEST_HELD_ROW else _shared_axis(axes, biases)
     outer = [axis for axis in reversed(axes) if axis is not walk]
     outer += [_NO_AXIS] * (_FEWEST_OUTER_AXES - len(outer))
 
-    plan = Plan(tuple(outer), walk, rows, width, tile, 1, tiles.stages)
+    prefetch, fence = tiles.prefetch and device.vendor == "nvidia", tiles.fence and tiles.stages == 1
+    plan = Plan(tuple(outer), walk, rows, width, tile, 1, tiles.stages, prefetch, fence)
     steps = max(1, min(tiles.most_steps, plan.programs * tile.warps // (_BUSY_WARPS * device.multiprocessors)))
     walks = -(-walk.size // steps)
     return plan._replace(steps=-(-walk.size // walks))
@@ -125,13 +173,15 @@ def _merged_axes(shape: tuple[int, ...], tensors: tuple[Strides, ...]) -> list[A
 
 def _shared_axis(axes: list[Axis], biases: tuple[Strides, ...]) -> Axis:
     """The longest axis over which some bias repeats."""
-    shared = [axis for axis in axes if any(axis.stride(strides) == 0 for strides in biases)]
+    shared = [axis for axis in axes if any(map(axis.shares, biases))]
     return max(shared, key=lambda axis: axis.size, default=_NO_AXIS)
 
 
 def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileShape:
     if width > LONGEST_HELD_ROW:
-        return TileShape(1, 1, STREAMED_BLOCK, vector, STREAMED_WARPS, True)
+        # With more than four blocks to a row, the last one's empty lanes are under a fifth of the work.
+        shrink = 2 if width <= 4 * STREAMED_BLOCK else 1
+        return TileShape(1, 1, STREAMED_BLOCK // shrink, vector, STREAMED_WARPS // shrink, True)
     chunks, block = _split_row(width)
     needed_warps = _power_of_two(-(-chunks * block // (tiles.thread_elements * warp_size)))
     warps = max(tiles.warps, min(needed_warps, _MOST_WARPS))
@@ -146,10 +196,9 @@ def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileSh
 def _split_row(width: int) -> tuple[int, int]:
     """Cover a row with 5/8, 3/4 or all of a power of two, so that only the last chunk can be partly empty."""
     whole = max(_power_of_two(width), _NARROWEST_BLOCK)
-    if whole // 8 >= _NARROWEST_CHUNK:
-        for chunks, block in ((5, whole // 8), (3, whole // 4)):
-            if width <= chunks * block:
-                return chunks, block
+    for chunks, block in ((5, whole // 8), (3, whole // 4)):
+        if block >= _NARROWEST_CHUNK and width <= chunks * block:
+            return chunks, block
     return 1, whole
 
 

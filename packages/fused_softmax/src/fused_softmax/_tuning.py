@@ -8,6 +8,8 @@ LONGEST_HELD_ROW = 8192
 """Rows up to this width stay in registers. Longer ones are read twice, a block at a time."""
 STREAMED_BLOCK = 4096
 STREAMED_WARPS = 8
+WIDEST_FENCED_GRADIENT = 64
+"""Up to this width the backward pass always has `Tiles.fence`. Otherwise ptxas loads a tile one part at a time."""
 
 
 class Tiles(NamedTuple):
@@ -19,6 +21,10 @@ class Tiles(NamedTuple):
     """The most tiles in one program's walk. A longer walk reads the bias, or writes its gradient, less often."""
     stages: int
     """Above 1, later steps' loads are started early, through shared memory."""
+    prefetch: bool = False
+    """Whether each step asks L2 for the next step's rows. Unlike staging, it works at any alignment. NVIDIA only."""
+    fence: bool = False
+    """Whether all of a step's loads must be issued before any is used, which takes registers. Needs one stage."""
 
 
 class Row(NamedTuple):

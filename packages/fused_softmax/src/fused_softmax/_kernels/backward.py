@@ -1,13 +1,14 @@
 """grad_logits = output * (grad_output - sum(output * grad_output)) at visible positions, and 0 at hidden ones.
 
 The input's gradient is `scale * grad_logits`. Programs own the same rows as in the forward pass. `backward_kernel`
-also sums `grad_logits` over its walk, in a fixed order, for the biases that the steps share. Any target may be `None`.
+also sums `grad_logits`, in a fixed order: over its walk for the biases that the steps share, and over each tile's rows
+for those that the rows share. Any target may be `None`.
 """
 
 import triton
 import triton.language as tl
 
-from .tiles import finish_issuing_loads, load, locate, store, visibility
+from .tiles import finish_issuing_loads, load, load_mask, locate, prefetch, store, store_row_sum
 
 
 @triton.jit
@@ -20,11 +21,18 @@ def _load_block(
     start: tl.tensor,
     RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    weights = load(output, tile, step, start, RAGGED).to(tl.float32)
-    grads = load(grad_output, tile, step, start, RAGGED).to(tl.float32)
-    visible = visibility(mask, tile, step, start, RAGGED)
+    weights = load(output, tile, step, start, RAGGED)
+    grads = load(grad_output, tile, step, start, RAGGED)
+    return weights, grads, load_mask(mask, tile, step, start, RAGGED)
+
+
+@triton.jit
+def _decoded(loaded: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The weights and their gradients in float32, and which positions are visible."""
+    weights, grads, mask_values = loaded
+    visible = mask_values != 0
     # A loss such as log(output) sends infinite gradients to the hidden positions.
-    return weights, tl.where(visible, grads, 0.0), visible
+    return weights.to(tl.float32), tl.where(visible, grads.to(tl.float32), 0.0), visible
 
 
 @triton.jit
@@ -60,6 +68,7 @@ def backward_kernel(
     grad_input: tl.tuple | None,
     grad_logits: tl.tuple | None,
     walk_sums: tl.tuple | None,
+    row_sums: tl.tuple | None,
     scale: tl.tensor | None,
     extents: tl.tuple,
     BLOCK_ROWS: tl.constexpr,
@@ -67,6 +76,8 @@ def backward_kernel(
     CHUNKS: tl.constexpr,
     VECTOR: tl.constexpr,
     STAGES: tl.constexpr,
+    PROBES: tl.constexpr,
+    FENCE: tl.constexpr,
 ) -> None:
     tile, _width, walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
     sums: tl.tuple = ()
@@ -74,10 +85,16 @@ def backward_kernel(
         sums += (tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32),)
 
     for step in tl.range(first_step, end_step, num_stages=STAGES):
+        loaded: tl.tuple = ()
+        for chunk in tl.static_range(CHUNKS):
+            loaded += (_load_block(output, grad_output, mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
+        if PROBES > 0:
+            prefetch(output, tile, tl.minimum(step + 1, end_step - 1), PROBES)
+            prefetch(grad_output, tile, tl.minimum(step + 1, end_step - 1), PROBES)
+        finish_issuing_loads(step, FENCE)
         blocks: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            blocks += (_load_block(output, grad_output, mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
-        finish_issuing_loads()
+            blocks += (_decoded(loaded[chunk]),)
         products = blocks[0][0] * blocks[0][1]
         for chunk in tl.static_range(1, CHUNKS):
             products = tl.fma(blocks[chunk][0], blocks[chunk][1], products)
@@ -97,6 +114,8 @@ def backward_kernel(
                 chunk == CHUNKS - 1,
             )
             new_sums += (sums[chunk] + gradient,)
+            if row_sums is not None:
+                store_row_sum(row_sums, gradient, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1)
         sums = new_sums
 
     if walk_sums is not None:
@@ -119,9 +138,9 @@ def streamed_backward_kernel(
     tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
     products = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
     for start in range(0, width, BLOCK_COLUMNS):
-        weights, grads, _visible = _load_block(output, grad_output, mask, tile, 0, start, True)
+        weights, grads, _visible = _decoded(_load_block(output, grad_output, mask, tile, 0, start, True))
         products = tl.fma(weights, grads, products)
     mean_grad = tl.sum(products, 1, keep_dims=True)
     for start in range(0, width, BLOCK_COLUMNS):
-        block = _load_block(output, grad_output, mask, tile, 0, start, True)
+        block = _decoded(_load_block(output, grad_output, mask, tile, 0, start, True))
         _store_gradients(block, mean_grad, grad_input, grad_logits, scale, tile, 0, start, True)

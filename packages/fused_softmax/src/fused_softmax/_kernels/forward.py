@@ -8,7 +8,7 @@ only after their last read of it, so the output may be the input.
 import triton
 import triton.language as tl
 
-from .tiles import finish_issuing_loads, load, locate, store, visibility
+from .tiles import finish_issuing_loads, load, load_mask, locate, prefetch, store, visibility
 
 
 @triton.jit
@@ -44,12 +44,12 @@ def _load_chunks(
 
 
 @triton.jit
-def _visible_chunks(
+def _mask_chunks(
     mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
 ) -> tl.tuple:
     chunks: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
-        chunks += (visibility(mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
+        chunks += (load_mask(mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
     return chunks
 
 
@@ -64,14 +64,14 @@ def _with_hidden_values(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> tl.tuple:
     """Set hidden positions to 0, and wholly hidden rows to 1 / width. Reading the mask again saves registers."""
-    visible = _visible_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
-    seen = visible[0]
+    masks = _mask_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
+    seen = masks[0] != 0
     for chunk in tl.static_range(1, CHUNKS):
-        seen |= visible[chunk]
+        seen |= masks[chunk] != 0
     mended: tl.tuple = ()
     hidden_value = _hidden_value(seen, width)
     for chunk in tl.static_range(CHUNKS):
-        mended += (tl.where(visible[chunk], results[chunk], hidden_value),)
+        mended += (tl.where(masks[chunk] != 0, results[chunk], hidden_value),)
     return mended
 
 
@@ -111,6 +111,8 @@ def forward_kernel(
     CHUNKS: tl.constexpr,
     VECTOR: tl.constexpr,
     STAGES: tl.constexpr,
+    PROBES: tl.constexpr,
+    FENCE: tl.constexpr,
 ) -> None:
     tile, width, _walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
     # The compiler drops these loads for a bias that changes along the walk.
@@ -122,8 +124,10 @@ def forward_kernel(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         # Logits. The chunks are combined within each thread first, so that a row takes one reduction across threads.
         inputs = _load_chunks(input, tile, step, CHUNKS, BLOCK_COLUMNS)
-        visible = _visible_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
-        finish_issuing_loads()
+        masks = _mask_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
+        if PROBES > 0:
+            prefetch(input, tile, tl.minimum(step + 1, end_step - 1), PROBES)
+        finish_issuing_loads(step, FENCE)
         logits: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             x = _scaled(inputs[chunk], scale)
@@ -133,7 +137,7 @@ def forward_kernel(
                 x = _plus_bias(
                     x, second_bias, second_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1
                 )
-            logits += (tl.where(visible[chunk], x.to(tl.float32), float("-inf")),)
+            logits += (tl.where(masks[chunk] != 0, x.to(tl.float32), float("-inf")),)
         peaks = logits[0]
         for chunk in tl.static_range(1, CHUNKS):
             peaks = tl.maximum(peaks, logits[chunk])

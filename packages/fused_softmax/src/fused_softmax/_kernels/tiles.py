@@ -95,9 +95,28 @@ def load(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor, R
 
 
 @triton.jit
-def finish_issuing_loads() -> None:
+def finish_issuing_loads(step: tl.tensor, FENCE: tl.constexpr) -> None:
     """Without this, ptxas delays each row's load until the row before is done, and too few bytes are in flight."""
-    tl.debug_barrier()
+    if FENCE:
+        # ptxas may lift arithmetic above a barrier, but not above a loop. This one never runs: no step is negative.
+        while step < 0:
+            tl.debug_barrier()
+            step *= 2
+    else:
+        tl.debug_barrier()
+
+
+@triton.jit
+def prefetch(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, PROBES: tl.constexpr) -> None:
+    """Ask L2 for a later step's rows, at up to PROBES places 32 bytes apart in each. No register waits for them."""
+    if operand.dense_rows:
+        outer, rows, live, _columns, width = tile
+        spacing: tl.constexpr = 256 // operand.pointer.dtype.element_ty.primitive_bitwidth
+        probes = tl.minimum(tl.arange(0, PROBES)[None, :] * spacing, width - 1)
+        pointers, _live = _pointers(operand, (outer, tl.where(live, rows, 0), live, probes, width), step, 0, False)
+        tl.inline_asm_elementwise(
+            "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
+        )
 
 
 @triton.jit
@@ -109,15 +128,34 @@ def store(
 
 
 @triton.jit
+def store_row_sum(
+    operand: tl.tuple, values: tl.tensor, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
+) -> None:
+    """Store the sum of a block's rows, in a tensor that has one row for each tile."""
+    outer, rows, live, columns, width = tile
+    row_block = tl.min(rows, 0, keep_dims=True) // values.shape[0]
+    total = tl.sum(tl.where(live, values, 0.0), 0, keep_dims=True)
+    store(operand, total, (outer, row_block, tl.full((1, 1), True, tl.int1), columns, width), step, start, RAGGED)
+
+
+@triton.jit
 def visibility(
     mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
 ) -> tl.tensor:
     """Which positions of a block lie inside the row and are not hidden."""
+    return load_mask(mask, tile, step, start, RAGGED) != 0
+
+
+@triton.jit
+def load_mask(
+    mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """Zero where a position is hidden or outside the row. Comparing it would wait for the load, so callers do that."""
     _, _, _, columns, width = tile
     if mask is not None:
-        visible = load(mask, tile, step, start, RAGGED) != 0
+        values = load(mask, tile, step, start, RAGGED)
     elif RAGGED:
-        visible = columns + start < width
+        values = columns + start < width
     else:
-        visible = tl.full(columns.shape, True, tl.int1)
-    return visible
+        values = tl.full(columns.shape, True, tl.int1)
+    return values

@@ -1,0 +1,72 @@
+"""Times one full-size block of ESMFold's trunk, in ms, and finds its peak memory, with and without the kernel."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.models.esm.configuration_esm import TrunkConfig
+from transformers.models.esm.modeling_esmfold import EsmFoldTriangularSelfAttentionBlock
+
+from fused_softmax.integrations.transformers import patch_esmfold, unpatch_esmfold
+from kernel_shared import benchmark
+from kernel_shared.measure import Case
+from kernel_shared.timing import gpu_ms
+
+# Residues, dtype, the chunk size of triangle attention, and whether the backward pass runs too.
+WORKLOADS = [
+    (384, torch.float32, None, False),
+    (384, torch.bfloat16, None, False),
+    (700, torch.bfloat16, 128, False),
+    (259, torch.bfloat16, None, True),
+    (384, torch.bfloat16, None, True),
+]
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    patch_esmfold()
+    try:
+        yield
+    finally:
+        unpatch_esmfold()
+
+
+def prepared(size: int, dtype: torch.dtype, chunk_size: int | None, training: bool) -> Callable[[], Any]:
+    config = TrunkConfig()
+    block = EsmFoldTriangularSelfAttentionBlock(config).to("cuda", dtype).requires_grad_(training)
+    for parameter in block.parameters():
+        if parameter.ndim > 1:
+            torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    states = [
+        torch.randn(shape, device="cuda", dtype=dtype, requires_grad=training)
+        for shape in ((1, size, config.sequence_state_dim), (1, size, size, config.pairwise_state_dim))
+    ]
+    forward = partial(block, *states, mask=torch.ones(1, size, device="cuda", dtype=dtype), chunk_size=chunk_size)
+    if not training:
+        return forward
+    grad_outputs = [torch.randn_like(state) for state in states]
+    return lambda: torch.autograd.grad(forward(), [*states, *block.parameters()], grad_outputs)[: len(states)]
+
+
+def cases() -> list[Case]:
+    result = []
+    for size, dtype, chunk_size, training in WORKLOADS:
+        task = "training" if training else "inference" if chunk_size is None else f"inference in chunks of {chunk_size}"
+        prepare = partial(prepared, size, dtype, chunk_size, training)
+        timers: dict[str, Callable[..., float]] = {"ms": partial(gpu_ms, repeats=5), "peak MiB": benchmark.peak_mib}
+        for unit, timer in timers.items():
+            label = f"{size} residues, {str(dtype).removeprefix('torch.')}, {task}, {unit}"
+            result += [
+                Case(label, benchmark.OURS, prepare, timer, patched, compare=True),
+                Case(label, "transformers", prepare, timer, compare=True),
+            ]
+    return result
+
+
+if __name__ == "__main__":
+    results = Path(__file__).parent / "results"
+    results.mkdir(exist_ok=True)
+    benchmark.main(cases(), results / "esmfold")

@@ -1,0 +1,1 @@
+"""Plugs the kernel into other libraries. Each module imports its library only when it is used."""

@@ -1,0 +1,195 @@
+"""A patched ESMFold computes what transformers' own does, through the kernel."""
+
+import copy
+
+import pytest
+import torch
+
+from fused_softmax import _launch
+from fused_softmax.integrations.transformers import patch_esmfold, unpatch_esmfold
+from kernel_shared import assert_close
+from kernel_shared.testing import peak_bytes
+
+esmfold = pytest.importorskip("transformers.models.esm.modeling_esmfold")
+configuration = pytest.importorskip("transformers.models.esm.configuration_esm")
+
+SEQUENCE_DIM, PAIR_DIM = 16, 8
+
+
+@pytest.fixture(autouse=True)
+def unpatched_afterwards():
+    yield
+    unpatch_esmfold()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """For each launch of the forward kernel, whether it was in place."""
+    in_place, forward = [], _launch.forward
+
+    def recording(*arguments):
+        in_place.append(arguments[0] is arguments[-1])
+        forward(*arguments)
+
+    monkeypatch.setattr(_launch, "forward", recording)
+    return in_place
+
+
+def randomised(module, device):
+    """ESMFold's output projections start at zero, which would hide any fault in the attention."""
+    for parameter in module.parameters():
+        if parameter.ndim > 1:
+            torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+        else:
+            torch.nn.init.uniform_(parameter, 0.5, 1)
+    return module.to(device).eval()
+
+
+def trunk_config(chunk_size=None):
+    structure = {"sequence_dim": 8, "pairwise_dim": 8, "ipa_dim": 4, "resnet_dim": 8, "num_blocks": 1}
+    return configuration.TrunkConfig(
+        num_blocks=2,
+        sequence_state_dim=SEQUENCE_DIM,
+        pairwise_state_dim=PAIR_DIM,
+        sequence_head_width=8,
+        pairwise_head_width=4,
+        chunk_size=chunk_size,
+        structure_module=structure,
+    )
+
+
+def proteins(device, lengths):
+    """The sequence state, the pair state and the padding mask."""
+    batch, size = len(lengths), max(lengths)
+    mask = torch.arange(size, device=device) < torch.tensor(lengths, device=device)[:, None]
+    states = (torch.randn(batch, *shape, device=device) for shape in ((size, SEQUENCE_DIM), (size, size, PAIR_DIM)))
+    return *states, mask.long()
+
+
+def outputs_and_gradients(module, call, *inputs):
+    """The outputs, then the inputs' gradients, then all the parameters' gradients as one vector."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    outputs = call(module, *leaves)
+    loss = sum((out * torch.arange(out.numel(), device=out.device).view(out.shape).cos()).sum() for out in outputs)
+    gradients = torch.autograd.grad(loss, [*leaves, *module.parameters()], materialize_grads=True)
+    return [*outputs, *gradients[: len(leaves)], torch.cat([each.flatten() for each in gradients[len(leaves) :]])]
+
+
+@pytest.mark.parametrize(("lengths", "chunk_size"), [((7, 5), None), ((7,), 4), ((7, 5), 8)])
+def test_a_trunk_gives_the_same_outputs_and_gradients(device, launches, lengths, chunk_size):
+    trunk = randomised(esmfold.EsmFoldingTrunk(trunk_config(chunk_size)), device)
+    *states, mask = proteins(device, lengths)
+    residues, positions = torch.randint_like(mask, 20), torch.arange(7, device=device).expand_as(mask)
+
+    def fold(trunk, sequence, pair):
+        structure = trunk(sequence, pair, residues, positions, mask, no_recycles=0)
+        return [structure[name] for name in ("s_s", "s_z", "positions")]
+
+    expected = outputs_and_gradients(trunk, fold, *states)
+    patch_esmfold()
+    for got, wanted in zip(outputs_and_gradients(trunk, fold, *states), expected, strict=True):
+        assert_close(got, wanted, rms=1e-4)
+    chunks = 1 if chunk_size is None else 2
+    assert launches == [False] * len(trunk.blocks) * (1 + 2 * chunks)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_block_in_bfloat16_is_as_accurate_as_before(device, autocast):
+    block = randomised(esmfold.EsmFoldTriangularSelfAttentionBlock(trunk_config()), device)
+    *states, mask = proteins(device, (7, 5))
+
+    def run(dtype, autocast=False):
+        def call(block, *states):
+            with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+                return block(*states, mask=mask.to(dtype))
+
+        return outputs_and_gradients(copy.deepcopy(block).to(dtype), call, *(state.to(dtype) for state in states))
+
+    dtype = torch.float32 if autocast else torch.bfloat16
+    exact, before = run(torch.float32), run(dtype, autocast)
+    patch_esmfold()
+    for got, plain, wanted in zip(run(dtype, autocast), before, exact, strict=True):
+        assert got.dtype == plain.dtype
+        assert_close(got, wanted, eager=plain)
+
+
+@torch.no_grad()
+def test_inference_overwrites_the_logits(device, launches):
+    block = randomised(esmfold.EsmFoldTriangularSelfAttentionBlock(trunk_config()), device)
+    inputs = proteins(device, (7, 5))
+    expected = block(*inputs)
+    patch_esmfold()
+    for got, wanted in zip(block(*inputs), expected, strict=True):
+        assert_close(got, wanted, rms=1e-5)
+    assert launches == [True] * 3
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_any_number_of_biases(device, count):
+    attention = randomised(esmfold.EsmFoldAttention(8, 8, 8, 4, 2), device)
+    inputs = [torch.randn(shape, device=device) for shape in [(3, 5, 8), (3, 7, 8), *[(2, 5, 7)] * count]]
+
+    def call(attention, queries, keys, *biases):
+        return [attention(queries, keys, list(biases) or None)]
+
+    expected = outputs_and_gradients(attention, call, *inputs)
+    patch_esmfold()
+    for got, wanted in zip(outputs_and_gradients(attention, call, *inputs), expected, strict=True):
+        assert_close(got, wanted, rms=1e-5)
+
+
+def test_sequence_attention_returns_its_weights(device):
+    attention = randomised(esmfold.EsmFoldSelfAttention(16, 2, 8), device)
+    x = torch.randn(2, 7, 16, device=device)
+    expected = attention(x)
+    patch_esmfold()
+    for got, wanted in zip(attention(x), expected, strict=True):
+        assert_close(got, wanted, rms=1e-5)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_lma": True, "use_flash": True},
+        {"use_flash": True, "biases": []},
+        {"use_lma": True, "lma_q_chunk_size": None},
+    ],
+)
+def test_options_that_transformers_refuses_stay_refused(options):
+    attention, x = esmfold.EsmFoldAttention(8, 8, 8, 4, 2), torch.zeros(3, 8)
+    for prepare in (unpatch_esmfold, patch_esmfold):
+        prepare()
+        with pytest.raises(ValueError, match=r"use_|at most one"):
+            attention(x, x, **options)
+
+
+def forwards():
+    return [esmfold.EsmFoldAttention.forward, esmfold.EsmFoldSelfAttention.forward]
+
+
+def test_one_unpatch_undoes_any_number_of_patches():
+    originals = forwards()
+    patch_esmfold()
+    patch_esmfold()
+    assert not set(forwards()) & set(originals)
+    unpatch_esmfold()
+    assert forwards() == originals
+
+
+def test_an_unknown_signature_patches_nothing(monkeypatch):
+    monkeypatch.setattr(esmfold.EsmFoldSelfAttention, "forward", lambda self, x, window: x)
+    before = forwards()
+    with pytest.raises(RuntimeError, match=r"EsmFoldSelfAttention\.forward must take .*window"):
+        patch_esmfold()
+    assert forwards() == before
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_inference_holds_one_tensor_of_logits_instead_of_two(device):
+    attention = randomised(esmfold.EsmFoldTriangleAttention(PAIR_DIM, 4, 2), device)
+    pair, logit_bytes = torch.randn(1, 256, 256, PAIR_DIM, device=device), 2 * 256**3 * 4
+    attention(pair)  # cuBLAS allocates its workspace once.
+    assert peak_bytes(lambda: attention(pair)) > 2 * logit_bytes
+    patch_esmfold()
+    assert peak_bytes(lambda: attention(pair)) < 1.5 * logit_bytes
