@@ -63,7 +63,7 @@ def test_required_accuracy_against_eager(device, backend, size, dtype):
         assert (got.double() - wanted.double()).abs().max() < EAGER_TOLERANCE[dtype]
 
 
-@pytest.mark.parametrize("width", [1, 2, 3, 12, 65, 160, 161, 192, 194, 384, 1500, 8192, 8194, 2**17 + 8])
+@pytest.mark.parametrize("width", [1, 2, 3, 12, 65, 160, 161, 192, 194, 384, 1500, 8192, 8194, 10240, 2**17 + 8])
 def test_row_lengths(device, width):
     assert_matches_reference(*alphafold_inputs(device, (1, 2, 1, 3 if width < 2000 else 1, width), torch.bfloat16))
 
@@ -303,7 +303,11 @@ def test_every_tile_row(device, monkeypatch, row, width):
 @pytest.mark.usefixtures("full_walks")
 @pytest.mark.parametrize(
     "tiles",
-    [_tuning.Tiles(8, 1, 3, 1), _tuning.Tiles(16, 2, 3, 3), _tuning.Tiles(8, 1, 3, 1, prefetch=True, fence=True)],
+    [
+        _tuning.Tiles(8, 1, 3, 1),
+        _tuning.Tiles(16, 2, 3, 3),
+        on_gpu(_tuning.Tiles(8, 1, 3, 1, prefetch=True, fence=True)),
+    ],
 )
 def test_walks_of_unequal_length(device, monkeypatch, tiles):
     monkeypatch.setattr(_tuning, "select_tiles", lambda *_: tiles)

@@ -18,6 +18,8 @@ _VECTOR_BYTES = 16
 _NARROWEST_BLOCK = 2
 _NARROWEST_CHUNK = 32
 _MOST_WARPS = 16
+# A thread keeps an address for each of its rows in each tensor, so more rows than this exhaust the registers.
+_MOST_THREAD_ROWS = 8
 # Memory moves in sectors of 32 bytes, which a half-precision row of this width fills.
 _SECTOR_WIDTH = 16
 # The float32 sums of fewer rows would cost as much to write and read as the rows cost to read again.
@@ -181,12 +183,15 @@ def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileSh
     if width > LONGEST_HELD_ROW:
         # With more than four blocks to a row, the last one's empty lanes are under a fifth of the work.
         shrink = 2 if width <= 4 * STREAMED_BLOCK else 1
-        return TileShape(1, 1, STREAMED_BLOCK // shrink, vector, STREAMED_WARPS // shrink, True)
+        # Elements that move one at a time take a register each, so more threads share them.
+        warps = STREAMED_WARPS // shrink * (2 if vector == 1 else 1)
+        return TileShape(1, 1, STREAMED_BLOCK // shrink, vector, warps, True)
     chunks, block = _split_row(width)
     needed_warps = _power_of_two(-(-chunks * block // (tiles.thread_elements * warp_size)))
     warps = max(tiles.warps, min(needed_warps, _MOST_WARPS))
     threads = warps * warp_size
     fitting_rows = max(1, tiles.thread_elements * threads // (chunks * block))
+    fitting_rows = min(fitting_rows, _MOST_THREAD_ROWS * max(1, threads * vector // block))
     # With fewer elements than threads, two warps would hold the same element and race when writing in place.
     rows = max(1 << (fitting_rows.bit_length() - 1), threads // block)
     vector = min(vector, rows * block // threads)

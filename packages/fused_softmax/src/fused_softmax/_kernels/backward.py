@@ -137,10 +137,14 @@ def streamed_backward_kernel(
 ) -> None:
     tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
     products = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
-    for start in range(0, width, BLOCK_COLUMNS):
-        weights, grads, _visible = _decoded(_load_block(output, grad_output, mask, tile, 0, start, True))
+    # Only the last block needs its columns checked against the width. It is read once, and written first.
+    last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
+    for start in range(0, last, BLOCK_COLUMNS):
+        weights, grads, _visible = _decoded(_load_block(output, grad_output, mask, tile, 0, start, False))
         products = tl.fma(weights, grads, products)
-    mean_grad = tl.sum(products, 1, keep_dims=True)
-    for start in range(0, width, BLOCK_COLUMNS):
-        block = _decoded(_load_block(output, grad_output, mask, tile, 0, start, True))
-        _store_gradients(block, mean_grad, grad_input, grad_logits, scale, tile, 0, start, True)
+    last_block = _decoded(_load_block(output, grad_output, mask, tile, 0, last, True))
+    mean_grad = tl.sum(tl.fma(last_block[0], last_block[1], products), 1, keep_dims=True)
+    _store_gradients(last_block, mean_grad, grad_input, grad_logits, scale, tile, 0, last, True)
+    for start in range(0, last, BLOCK_COLUMNS):
+        block = _decoded(_load_block(output, grad_output, mask, tile, 0, start, False))
+        _store_gradients(block, mean_grad, grad_input, grad_logits, scale, tile, 0, start, False)

@@ -173,14 +173,25 @@ def _streamed_logits(
     scale: tl.tensor | None,
     tile: tl.tuple,
     start: tl.tensor,
+    RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    x = _scaled(load(input, tile, 0, start, True), scale)
+    x = _scaled(load(input, tile, 0, start, RAGGED), scale)
     if first_bias is not None:
-        x = _plus(x, load(first_bias, tile, 0, start, True))
+        x = _plus(x, load(first_bias, tile, 0, start, RAGGED))
     if second_bias is not None:
-        x = _plus(x, load(second_bias, tile, 0, start, True))
-    visible = visibility(mask, tile, 0, start, True)
+        x = _plus(x, load(second_bias, tile, 0, start, RAGGED))
+    visible = visibility(mask, tile, 0, start, RAGGED)
     return tl.where(visible, x.to(tl.float32), float("-inf")), visible
+
+
+@triton.jit
+def _with_block(
+    peak: tl.tensor, totals: tl.tensor, seen: tl.tensor, logits: tl.tensor, visible: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+    # While all logits so far are -inf, subtracting their peak would give NaN.
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+    return new_peak, totals * _exp(peak - shift) + _exp(logits - shift), seen | visible.to(tl.int32)
 
 
 @triton.jit
@@ -199,17 +210,17 @@ def streamed_forward_kernel(
     peak = tl.full((1, 1), float("-inf"), tl.float32)
     totals = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
     seen = tl.zeros((1, BLOCK_COLUMNS), tl.int32)
-    for start in range(0, width, BLOCK_COLUMNS):
-        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start)
-        new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-        # While all logits so far are -inf, subtracting their peak would give NaN.
-        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        totals = totals * _exp(peak - shift) + _exp(logits - shift)
-        seen |= visible.to(tl.int32)
-        peak = new_peak
+    # Only the last block needs its columns checked against the width. It is read once, and written first.
+    last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
+    for start in range(0, last, BLOCK_COLUMNS):
+        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
+        peak, totals, seen = _with_block(peak, totals, seen, logits, visible)
+    last_logits, last_visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, last, True)
+    peak, totals, seen = _with_block(peak, totals, seen, last_logits, last_visible)
 
     inverse = 1.0 / tl.sum(totals, 1, keep_dims=True)
     hidden_value = _hidden_value(seen, width)
-    for start in range(0, width, BLOCK_COLUMNS):
-        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start)
-        store(output, tl.where(visible, _exp(logits - peak) * inverse, hidden_value), tile, 0, start, True)
+    store(output, tl.where(last_visible, _exp(last_logits - peak) * inverse, hidden_value), tile, 0, last, True)
+    for start in range(0, last, BLOCK_COLUMNS):
+        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
+        store(output, tl.where(visible, _exp(logits - peak) * inverse, hidden_value), tile, 0, start, False)

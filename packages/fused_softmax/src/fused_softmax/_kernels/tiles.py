@@ -78,11 +78,16 @@ def _pointers(
     else:
         offset += rows * _unpacked(operand.row_stride)
     offset += tl.cast(step, tl.int64) * _unpacked(operand.step_stride)
-    pointers = operand.pointer + offset * operand.unit
-    if operand.dense_rows:
-        pointers = pointers + columns + start
+    if not operand.dense_rows:
+        stride = _unpacked(operand.column_stride)
+        pointers = operand.pointer + offset * operand.unit + (columns + start).to(tl.int64) * stride
+    elif isinstance(start, tl.tensor) and operand.unit == 1:
+        # Given pointer arithmetic, LLVM would keep a pointer for each element throughout the loop over `start`.
+        itemsize: tl.constexpr = (operand.pointer.dtype.element_ty.primitive_bitwidth + 7) // 8
+        address = operand.pointer.to(tl.int64) + (offset + start) * itemsize
+        pointers = address.to(operand.pointer.dtype) + columns
     else:
-        pointers = pointers + (columns + start).to(tl.int64) * _unpacked(operand.column_stride)
+        pointers = operand.pointer + offset * operand.unit + columns + start
     if RAGGED:
         live = live & (columns + start < width)
     return pointers, live
