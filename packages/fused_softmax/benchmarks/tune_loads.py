@@ -6,9 +6,12 @@ from tune import backward
 from workloads import LARGE, forward
 
 from fused_softmax import _tuning, fused_softmax
+from fused_softmax._device import DeviceInfo
 from kernel_shared import sweep
-from kernel_shared.compile_only import GPUS
 from kernel_shared.measure import Case
+
+# Asking the GPU itself would stop the sweep from forking.
+HOPPER = DeviceInfo("nvidia", (9, 0), shared_memory=0, multiprocessors=0)
 
 
 def cases() -> list[Case]:
@@ -16,7 +19,7 @@ def cases() -> list[Case]:
     for workload in LARGE:
         for name, prepare in (("forward", partial(forward, fused_softmax)), ("backward", backward)):
             alignment = 1 if workload.size % 2 else 2
-            row = _tuning.select_tiles(GPUS["sm90"], workload.size, alignment, name == "backward")._replace(stages=1)
+            row = _tuning.select_tiles(HOPPER, workload.size, alignment, name == "backward")._replace(stages=1)
             switches = ((True, False), (False, True), (True, True))
             rows = [row._replace(prefetch=prefetch, fence=fence) for prefetch, fence in switches]
             label = f"{workload}, {name}"
