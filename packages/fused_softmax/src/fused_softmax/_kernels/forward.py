@@ -8,7 +8,7 @@ only after their last read of it, so the output may be the input.
 import triton
 import triton.language as tl
 
-from .tiles import finish_issuing_loads, load, locate, store, visibility
+from .tiles import finish_issuing_loads, load, load_mask, locate, prefetch, store, visibility
 
 
 @triton.jit
@@ -44,12 +44,12 @@ def _load_chunks(
 
 
 @triton.jit
-def _visible_chunks(
+def _mask_chunks(
     mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
 ) -> tl.tuple:
     chunks: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
-        chunks += (visibility(mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
+        chunks += (load_mask(mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
     return chunks
 
 
@@ -64,14 +64,14 @@ def _with_hidden_values(
     BLOCK_COLUMNS: tl.constexpr,
 ) -> tl.tuple:
     """Set hidden positions to 0, and wholly hidden rows to 1 / width. Reading the mask again saves registers."""
-    visible = _visible_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
-    seen = visible[0]
+    masks = _mask_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
+    seen = masks[0] != 0
     for chunk in tl.static_range(1, CHUNKS):
-        seen |= visible[chunk]
+        seen |= masks[chunk] != 0
     mended: tl.tuple = ()
     hidden_value = _hidden_value(seen, width)
     for chunk in tl.static_range(CHUNKS):
-        mended += (tl.where(visible[chunk], results[chunk], hidden_value),)
+        mended += (tl.where(masks[chunk] != 0, results[chunk], hidden_value),)
     return mended
 
 
@@ -111,6 +111,8 @@ def forward_kernel(
     CHUNKS: tl.constexpr,
     VECTOR: tl.constexpr,
     STAGES: tl.constexpr,
+    PROBES: tl.constexpr,
+    FENCE: tl.constexpr,
 ) -> None:
     tile, width, _walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
     # The compiler drops these loads for a bias that changes along the walk.
@@ -122,8 +124,10 @@ def forward_kernel(
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         # Logits. The chunks are combined within each thread first, so that a row takes one reduction across threads.
         inputs = _load_chunks(input, tile, step, CHUNKS, BLOCK_COLUMNS)
-        visible = _visible_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
-        finish_issuing_loads()
+        masks = _mask_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
+        if PROBES > 0:
+            prefetch(input, tile, tl.minimum(step + 1, end_step - 1), PROBES)
+        finish_issuing_loads(step, FENCE)
         logits: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             x = _scaled(inputs[chunk], scale)
@@ -133,7 +137,7 @@ def forward_kernel(
                 x = _plus_bias(
                     x, second_bias, second_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1
                 )
-            logits += (tl.where(visible[chunk], x.to(tl.float32), float("-inf")),)
+            logits += (tl.where(masks[chunk] != 0, x.to(tl.float32), float("-inf")),)
         peaks = logits[0]
         for chunk in tl.static_range(1, CHUNKS):
             peaks = tl.maximum(peaks, logits[chunk])
@@ -169,14 +173,25 @@ def _streamed_logits(
     scale: tl.tensor | None,
     tile: tl.tuple,
     start: tl.tensor,
+    RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    x = _scaled(load(input, tile, 0, start, True), scale)
+    x = _scaled(load(input, tile, 0, start, RAGGED), scale)
     if first_bias is not None:
-        x = _plus(x, load(first_bias, tile, 0, start, True))
+        x = _plus(x, load(first_bias, tile, 0, start, RAGGED))
     if second_bias is not None:
-        x = _plus(x, load(second_bias, tile, 0, start, True))
-    visible = visibility(mask, tile, 0, start, True)
+        x = _plus(x, load(second_bias, tile, 0, start, RAGGED))
+    visible = visibility(mask, tile, 0, start, RAGGED)
     return tl.where(visible, x.to(tl.float32), float("-inf")), visible
+
+
+@triton.jit
+def _with_block(
+    peak: tl.tensor, totals: tl.tensor, seen: tl.tensor, logits: tl.tensor, visible: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+    # While all logits so far are -inf, subtracting their peak would give NaN.
+    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
+    return new_peak, totals * _exp(peak - shift) + _exp(logits - shift), seen | visible.to(tl.int32)
 
 
 @triton.jit
@@ -195,17 +210,17 @@ def streamed_forward_kernel(
     peak = tl.full((1, 1), float("-inf"), tl.float32)
     totals = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
     seen = tl.zeros((1, BLOCK_COLUMNS), tl.int32)
-    for start in range(0, width, BLOCK_COLUMNS):
-        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start)
-        new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-        # While all logits so far are -inf, subtracting their peak would give NaN.
-        shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-        totals = totals * _exp(peak - shift) + _exp(logits - shift)
-        seen |= visible.to(tl.int32)
-        peak = new_peak
+    # Only the last block needs its columns checked against the width. It is read once, and written first.
+    last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
+    for start in range(0, last, BLOCK_COLUMNS):
+        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
+        peak, totals, seen = _with_block(peak, totals, seen, logits, visible)
+    last_logits, last_visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, last, True)
+    peak, totals, seen = _with_block(peak, totals, seen, last_logits, last_visible)
 
     inverse = 1.0 / tl.sum(totals, 1, keep_dims=True)
     hidden_value = _hidden_value(seen, width)
-    for start in range(0, width, BLOCK_COLUMNS):
-        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start)
-        store(output, tl.where(visible, _exp(logits - peak) * inverse, hidden_value), tile, 0, start, True)
+    store(output, tl.where(last_visible, _exp(last_logits - peak) * inverse, hidden_value), tile, 0, last, True)
+    for start in range(0, last, BLOCK_COLUMNS):
+        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
+        store(output, tl.where(visible, _exp(logits - peak) * inverse, hidden_value), tile, 0, start, False)
