@@ -1,4 +1,4 @@
-"""Times the Hopper tables' rows with `prefetch` and `fence` switched on. Run it once `tune.py` has set the rest."""
+"""Times the Hopper tables' rows with `prefetch`, `fence` and longer walks. Run it after `tune.py`."""
 
 from functools import partial
 
@@ -22,6 +22,7 @@ def cases() -> list[Case]:
             row = _tuning.select_tiles(HOPPER, workload.size, alignment, name == "backward")._replace(stages=1)
             switches = ((True, False), (False, True), (True, True))
             rows = [row._replace(prefetch=prefetch, fence=fence) for prefetch, fence in switches]
+            rows += [row._replace(most_steps=2 * row.most_steps, prefetch=prefetch) for prefetch in (False, True)]
             label = f"{workload}, {name}"
             result += sweep.candidates(label, partial(prepare, workload), _tuning, "select_tiles", rows)
     return result
