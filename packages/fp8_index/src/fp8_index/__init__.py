@@ -2,5 +2,7 @@
 
 from . import reference
 from .api import fp8_index
+from .api_cache import quantize, split_packed_cache, write_cache
+from .api_topk import fp8_index_topk, topk
 
-__all__ = ["fp8_index", "reference"]
+__all__ = ["fp8_index", "fp8_index_topk", "quantize", "reference", "split_packed_cache", "topk", "write_cache"]

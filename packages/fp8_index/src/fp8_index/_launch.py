@@ -1,4 +1,6 @@
-"""Grids and launches."""
+"""Grids and launches of the scoring."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,37 +16,76 @@ _TAIL_COLUMNS = 4096
 _LARGEST_INT32 = (1 << 31) - 1
 
 
+class Progression(NamedTuple):
+    """Stands for the index tensor whose entry i is `first + i * step`, and saves the launch that would fill it."""
+
+    first: int
+    step: int = 0
+
+
+class Batch(NamedTuple):
+    """Which keys each row sees."""
+
+    cu_seqlen_q: Tensor | Progression
+    k_seqlens: Tensor | Progression
+    block_offset: Tensor | None
+    """`None` for one request whose keys are the cache's only page, of any size."""
+    max_q_seqlen: int | None
+    causal: bool = False
+    raw_k_seqlens: Tensor | None = None
+    compress_ratio: int = 1
+    row_starts: Tensor | Progression = Progression(0)
+    row_ends: Tensor | Progression = Progression(0)
+    """If a tensor, each row's range of keys replaces the causal rule."""
+
+
 def score(
     q: Tensor,
     q_s: Tensor,
     k_cache: Tensor,
     k_s_cache: Tensor,
-    cu_seqlen_q: Tensor,
-    k_seqlens: Tensor,
-    block_offset: Tensor,
-    max_q_seqlen: int | None,
-    causal: bool,
-    raw_k_seqlens: Tensor | None,
-    compress_ratio: int,
+    batch: Batch,
     scores: Tensor,
     row_k_seqlens: Tensor,
+    earlier_rows: int = 0,
+    unscored: int = 0,
 ) -> None:
-    """Write each row's count, and its scores for the keys that it sees. Both outputs are contiguous."""
-    rows, heads, head_size = q.shape
+    """Write each row's count, and its scores for the keys that it sees. Both outputs are contiguous.
+
+    They may hold only some of the rows, those after the first `earlier_rows`. The scores of a row that sees at most
+    `unscored` keys may be left unwritten.
+    """
+    all_rows, heads, head_size = q.shape
+    rows, width = scores.shape
     if rows == 0:
         return
-    pages, page_size, _ = k_cache.shape
-    requests, max_pages = block_offset.shape
-    width = scores.shape[1]
+    if earlier_rows:
+        q, q_s = q[earlier_rows:], q_s[earlier_rows:]
     device = device_info(q.device)
     if not device.has_fp8:
         q, k_cache = q.view(torch.uint8), k_cache.view(torch.uint8)
-    token_counts = k_seqlens if raw_k_seqlens is None else raw_k_seqlens
+    # A cache keeps its layout for life, and constant strides fold into the loop's load instructions.
+    key_strides, scale_strides = k_cache.stride(), k_s_cache.stride()
+    if batch.block_offset is None:
+        table, pages, page_size, requests, max_pages = row_k_seqlens[None], 1, 0, 1, 1  # The table is never read.
+        key_strides, scale_strides = (0, *key_strides[1:]), (0, scale_strides[1])
+    else:
+        table, (pages, page_size, _), (requests, max_pages) = (
+            batch.block_offset,
+            k_cache.shape,
+            batch.block_offset.shape,
+        )
+    cu_seqlen_q, stride_boundary = _with_stride(batch.cu_seqlen_q)
+    k_seqlens, stride_length = _with_stride(batch.k_seqlens)
+    token_counts, stride_tokens = _with_stride(batch.k_seqlens if batch.raw_k_seqlens is None else batch.raw_k_seqlens)
+    row_starts, stride_start = _with_stride(batch.row_starts)
+    row_ends, stride_end = _with_stride(batch.row_ends)
 
-    queries = min(max_q_seqlen, rows) if max_q_seqlen else -(-rows // max(requests, 1))
-    block_heads = max(_power_of_two(heads), _NARROWEST_MATMUL)
+    # The whole batch chooses the tile, so that a window of its rows gets the same bits.
+    queries = min(batch.max_q_seqlen, all_rows) if batch.max_q_seqlen else -(-all_rows // max(requests, 1))
+    block_heads = max(power_of_two(heads), _NARROWEST_MATMUL)
     tiles = _tuning.select_tiles(device, queries * block_heads)
-    block_queries = min(_power_of_two(queries), max(tiles.columns // block_heads, 1))
+    block_queries = min(power_of_two(queries), max(tiles.columns // block_heads, 1))
     most_query_tiles = (rows + requests * (block_queries - 1)) // block_queries
     most_steps = most_query_tiles * (SETUP_STEPS.value + -(-width // tiles.keys))
     programs = min(device.multiprocessors * tiles.programs_per_multiprocessor, most_steps // tiles.fewest_steps + 1)
@@ -55,22 +96,26 @@ def score(
             cu_seqlen_q,
             k_seqlens,
             token_counts,
-            block_offset,
-            (cu_seqlen_q.stride(0), k_seqlens.stride(0), token_counts.stride(0), block_offset.stride(1)),
-            block_offset.stride(0),
+            table,
+            row_starts,
+            row_ends,
+            (stride_boundary, stride_length, stride_tokens, table.stride(1), stride_start, stride_end),
+            table.stride(0),
             scores,
             row_k_seqlens,
             rows,
+            earlier_rows,
+            all_rows - earlier_rows - rows,
+            unscored,
             width,
             requests,
             pages,
             max_pages,
-            int(causal),
-            min(compress_ratio, _LARGEST_INT32),
+            int(batch.causal),
+            min(batch.compress_ratio, _LARGEST_INT32),
             tiles.fewest_steps,
-            # A cache keeps its layout for life, and constant strides fold into the loop's load instructions.
-            KEY_STRIDES=k_cache.stride(),
-            SCALE_STRIDES=k_s_cache.stride(),
+            KEY_STRIDES=key_strides,
+            SCALE_STRIDES=scale_strides,
             HEADS=heads,
             HEAD_SIZE=head_size,
             PAGE_SIZE=page_size,
@@ -85,16 +130,21 @@ def score(
         )
 
 
-def fill_tails(scores: Tensor, row_k_seqlens: Tensor) -> None:
+def fill_tails(scores: Tensor, row_k_seqlens: Tensor, row_starts: Tensor | None = None) -> None:
     """Write `-inf` to the columns that each row does not see."""
     if scores.numel() == 0:
         return
     rows, width = scores.shape
+    starts = _with_stride(Progression(0) if row_starts is None else row_starts)
     with on_device(scores.device):
         fill_tails_kernel[(rows * -(-width // _TAIL_COLUMNS),)](
-            scores, row_k_seqlens, width, BLOCK_COLUMNS=_TAIL_COLUMNS, num_warps=4, enable_fp_fusion=False
+            scores, *starts, row_k_seqlens, width, BLOCK_COLUMNS=_TAIL_COLUMNS, num_warps=4, enable_fp_fusion=False
         )
 
 
-def _power_of_two(size: int) -> int:
+def _with_stride(indices: Tensor | Progression) -> tuple[Tensor | int, int]:
+    return indices if isinstance(indices, Progression) else (indices, indices.stride(0))
+
+
+def power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()

@@ -1,4 +1,4 @@
-"""Connects the launcher to `torch.compile`. Triton is imported at the first launch."""
+"""Connects the scoring to `torch.compile`. Triton is imported at the first launch."""
 
 from typing import Any
 
@@ -11,6 +11,14 @@ from ._dispatch import OP_NAMESPACE, is_traced
 def score(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     """Takes `_score`'s arguments. An eager call goes around the operator, which costs the host far more."""
     return _score_op(q, *others) if is_traced(q) else _score(q, *others)
+
+
+def score_flat(q: Tensor, *others: Any) -> Tensor:
+    return _score_flat_op(q, *others) if is_traced(q) else _score_flat(q, *others)
+
+
+def score_uniform(q: Tensor, *others: Any) -> Tensor:
+    return _score_uniform_op(q, *others) if is_traced(q) else _score_uniform(q, *others)
 
 
 def _score(
@@ -31,11 +39,47 @@ def _score(
     from . import _launch
 
     scores, row_k_seqlens = _empty_outputs(q, width)
-    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    _launch.score(*tensors, max_q_seqlen, causal, raw_k_seqlens, compress_ratio, scores, row_k_seqlens)
+    batch = _launch.Batch(cu_seqlen_q, k_seqlens, block_offset, max_q_seqlen, causal, raw_k_seqlens, compress_ratio)
+    _launch.score(q, q_s, k_cache, k_s_cache, batch, scores, row_k_seqlens)
     if not trim_causal_tail:
         _launch.fill_tails(scores, row_k_seqlens)
     return scores, row_k_seqlens
+
+
+def _score_flat(q: Tensor, q_s: Tensor, k: Tensor, k_s: Tensor, starts: Tensor, ends: Tensor, clean: bool) -> Tensor:
+    """Keys without pages, and a range of them for each row."""
+    from ._launch import Batch, Progression, fill_tails, score
+
+    rows, keys = q.shape[0], k.shape[0]
+    scores, row_k_seqlens = _empty_outputs(q, keys)
+    batch = Batch(Progression(0, rows), Progression(keys), None, rows, row_starts=starts, row_ends=ends)
+    score(q, q_s, k[None], k_s[None], batch, scores, row_k_seqlens)
+    if clean:
+        fill_tails(scores, row_k_seqlens, starts)
+    return scores
+
+
+def _score_uniform(
+    q: Tensor,
+    q_s: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor,
+    k_seqlens: Tensor,
+    block_offset: Tensor,
+    ends: Tensor | None,
+    width: int,
+    clean: bool,
+) -> Tensor:
+    """Requests with equal numbers of queries. Each row sees up to its end, or by the causal rule if there are none."""
+    from ._launch import Batch, Progression, fill_tails, score
+
+    queries = q.shape[0] // max(k_seqlens.shape[0], 1)
+    scores, row_k_seqlens = _empty_outputs(q, width)
+    batch = Batch(Progression(0, queries), k_seqlens, block_offset, queries, causal=True)
+    score(q, q_s, k_cache, k_s_cache, batch if ends is None else batch._replace(row_ends=ends), scores, row_k_seqlens)
+    if clean:
+        fill_tails(scores, row_k_seqlens)
+    return scores
 
 
 def _empty_outputs(q: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -44,6 +88,10 @@ def _empty_outputs(q: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 _score_op = torch.library.custom_op(f"{OP_NAMESPACE}::score", _score, mutates_args=())
+_score_flat_op = torch.library.custom_op(f"{OP_NAMESPACE}::score_flat", _score_flat, mutates_args=())
+_score_flat_op.register_fake(lambda q, _q_s, k, *_: _empty_outputs(q, k.shape[0])[0])
+_score_uniform_op = torch.library.custom_op(f"{OP_NAMESPACE}::score_uniform", _score_uniform, mutates_args=())
+_score_uniform_op.register_fake(lambda q, *others: _empty_outputs(q, others[-2])[0])
 
 
 @_score_op.register_fake

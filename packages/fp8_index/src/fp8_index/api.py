@@ -1,4 +1,4 @@
-"""The public functions."""
+"""The public scoring function."""
 
 from typing import Literal, overload
 

@@ -1,17 +1,52 @@
 """The specification, in plain PyTorch. It runs on any device and accepts float64."""
 
 import contextlib
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
 from . import _checks
 
-__all__ = ["fp8_index"]
+__all__ = ["fp8_index", "fp8_index_topk", "quantize", "topk", "write_cache"]
 
 _ELEMENTS_AT_ONCE = 1 << 26
 
 
+@overload
+def fp8_index(
+    q: Tensor,
+    q_s: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor,
+    cu_seqlen_q: Tensor,
+    k_seqlens: Tensor,
+    block_offset: Tensor,
+    max_q_seqlen: int | None = None,
+    max_k_seqlen: int | None = None,
+    causal: bool = False,
+    raw_k_seqlens: Tensor | None = None,
+    compress_ratio: int = 1,
+    return_row_k_seqlens: Literal[False] = False,
+    trim_causal_tail: bool = False,
+) -> Tensor: ...
+@overload
+def fp8_index(
+    q: Tensor,
+    q_s: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor,
+    cu_seqlen_q: Tensor,
+    k_seqlens: Tensor,
+    block_offset: Tensor,
+    max_q_seqlen: int | None = None,
+    max_k_seqlen: int | None = None,
+    causal: bool = False,
+    raw_k_seqlens: Tensor | None = None,
+    compress_ratio: int = 1,
+    return_row_k_seqlens: bool = False,
+    trim_causal_tail: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def fp8_index(
     q: Tensor,
     q_s: Tensor,
@@ -44,16 +79,113 @@ def fp8_index(
         trim_causal_tail,
     )
     _checks.check_scoring(*tensors, *options)
-    rows, heads, head_size = q.shape
+    request, seen = _requests_and_counts(q.shape[0], cu_seqlen_q, k_seqlens, causal, raw_k_seqlens, compress_ratio)
     width = _checks.score_width(max_k_seqlen, k_cache, block_offset)
-    dtype = torch.float64 if q.dtype == torch.float64 else q_s.dtype
-    scores = torch.full((rows, width), -torch.inf, dtype=dtype, device=q.device)
-    if k_seqlens.shape[0] == 0:
-        return (scores, k_seqlens.new_zeros(rows, dtype=torch.int32)) if return_row_k_seqlens else scores
+    scores = _score(q, q_s, k_cache, k_s_cache, block_offset, request, seen, width)
+    return (scores, seen.int()) if return_row_k_seqlens else scores
 
+
+def topk(scores: Tensor, k: int, lengths: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
+    """See `topk` in the package."""
+    _checks.check_topk(scores, k, lengths, out)
+    width = scores.shape[1]
+    eligible = scores > -torch.inf
+    if lengths is not None:
+        eligible &= torch.arange(width, device=scores.device) < lengths[:, None]
+    # Adding zero turns -0 into 0, which a sort by bits would tell apart.
+    best = (scores.detach() + 0.0).where(eligible, -torch.inf).sort(dim=1, descending=True, stable=True).indices[:, :k]
+    columns = best.where(eligible.gather(1, best), width).sort(dim=1).values
+    result = torch.nn.functional.pad(columns.where(columns < width, -1).int(), (0, k - columns.shape[1]), value=-1)
+    return result if out is None else out.copy_(result)
+
+
+def fp8_index_topk(
+    q: Tensor,
+    q_s: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor,
+    cu_seqlen_q: Tensor,
+    k_seqlens: Tensor,
+    block_offset: Tensor,
+    k: int,
+    *,
+    causal: bool = True,
+    max_q_seqlen: int | None = None,
+    max_k_seqlen: int | None = None,
+    raw_k_seqlens: Tensor | None = None,
+    compress_ratio: int = 1,
+    workspace_bytes: int = 512 << 20,
+    skip_short_rows: bool = False,
+) -> Tensor:
+    """See `fp8_index_topk` in the package. Here `workspace_bytes` bounds the scores, but not what it takes to sort them."""
+    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
+    _checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
+    _checks.check_selection(k, workspace_bytes, skip_short_rows)
+    rows, width = q.shape[0], _checks.score_width(max_k_seqlen, k_cache, block_offset)
+    row_bytes = max(width * _score_dtype(q, q_s).itemsize, 1)
+    _checks.check_workspace(workspace_bytes, row_bytes)
     request, seen = _requests_and_counts(rows, cu_seqlen_q, k_seqlens, causal, raw_k_seqlens, compress_ratio)
+    seen = seen.clamp(max=width)
+    out = seen.new_empty((rows, k), dtype=torch.int32)
+    step = workspace_bytes // row_bytes
+    for index in range((rows + step - 1) // step):
+        part = slice(index * step, (index + 1) * step)
+        out[part] = topk(
+            _score(q[part], q_s[part], k_cache, k_s_cache, block_offset, request[part], seen[part], width), k
+        )
+    if skip_short_rows:
+        column = torch.arange(k, dtype=torch.int32, device=q.device)
+        return out.where(seen[:, None] > k, column.where(column < seen[:, None], -1))
+    return out
+
+
+def quantize(x: Tensor, *, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
+    """See `quantize` in the package. The arithmetic is float32's, whatever the input."""
+    _checks.check_quantize(x, ue8m0)
+    x = x.detach().float()
+    amax = x.abs().amax(-1).clamp(min=1e-4)
+    # Given a plain number, a GPU would multiply by its rounded reciprocal.
+    scales = amax / torch.full_like(amax, torch.finfo(torch.float8_e4m3fn).max)
+    if ue8m0:
+        fraction = torch.frexp(scales).mantissa
+        scales = (scales / fraction).where((fraction > 0.5) & scales.isfinite(), scales)
+    return (x / scales[..., None]).to(torch.float8_e4m3fn), scales
+
+
+def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, *, ue8m0: bool = False) -> None:
+    """See `write_cache` in the package."""
+    _checks.check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+    if k.shape[0] == 0 or k_s_cache.numel() == 0:
+        return
+    values, scales = quantize(k, ue8m0=ue8m0)
+    # Dropping the skipped keys would need a sync. Instead each repeats a real write, or else rewrites slot 0 as it is.
+    in_pool = (slot_mapping >= 0) & (slot_mapping < k_s_cache.numel())
+    token = torch.arange(k.shape[0], device=k.device).where(in_pool, in_pool.int().argmax())
+    slot, any_write = slot_mapping[token].where(in_pool[token], 0), in_pool.any()
+    page, place = slot // k_cache.shape[1], slot % k_cache.shape[1]
+    k_cache[page, place] = values[token].where(any_write, k_cache[0, 0])
+    k_s_cache[page, place] = scales[token].where(any_write, k_s_cache[0, 0])
+
+
+def _score_dtype(q: Tensor, q_s: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else q_s.dtype
+
+
+def _score(
+    q: Tensor,
+    q_s: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor,
+    block_offset: Tensor,
+    request: Tensor,
+    seen: Tensor,
+    width: int,
+) -> Tensor:
+    rows, heads, head_size = q.shape
+    dtype = _score_dtype(q, q_s)
+    scores = torch.full((rows, width), -torch.inf, dtype=dtype, device=q.device)
     columns = min(width, block_offset.shape[1] * k_cache.shape[1])
-    if columns > 0 and k_cache.shape[0] > 0:
+    if columns > 0 and k_cache.shape[0] > 0 and block_offset.shape[0] > 0:
         # Each row gathers its own keys, which needs no length on the host but would not fit in memory all at once.
         step = max(1, _ELEMENTS_AT_ONCE // (columns * (heads + head_size + 1)))
         for index in range((rows + step - 1) // step):
@@ -61,7 +193,7 @@ def fp8_index(
             scores[part, :columns] = _score_rows(
                 q[part].to(dtype), q_s[part], k_cache, k_s_cache, block_offset[request[part]], seen[part], columns
             )
-    return (scores, seen.int()) if return_row_k_seqlens else scores
+    return scores
 
 
 def _requests_and_counts(
@@ -69,6 +201,8 @@ def _requests_and_counts(
 ) -> tuple[Tensor, Tensor]:
     """Each row's request, and the number of keys that it sees."""
     row = torch.arange(rows, device=cu_seqlen_q.device)
+    if k_seqlens.shape[0] == 0:
+        return torch.zeros_like(row), torch.zeros_like(row)
     boundaries = cu_seqlen_q.long().clamp(0, rows).cummax(0).values
     request = (torch.searchsorted(boundaries, row, right=True) - 1).clamp(0, k_seqlens.shape[0] - 1)
     longest = torch.iinfo(torch.int32).max

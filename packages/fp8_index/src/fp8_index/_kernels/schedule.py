@@ -4,7 +4,8 @@ A step is one tile of queries against one tile of keys. All steps form one line:
 request query tile by query tile. Every program measures that line for itself and takes an equal stretch of it, so
 neither ragged lengths nor a generous output width leave programs idle.
 
-`batch` is (cu_seqlen_q, stride, k_seqlens, stride, requests, rows, width).
+`batch` is (cu_seqlen_q, stride, k_seqlens, stride, requests, rows, width, earlier_rows). A launch may cover only a
+window of the batch's rows: the `rows` that follow the first `earlier_rows`. Rows are numbered within the window.
 """
 
 import triton
@@ -17,21 +18,36 @@ _LARGEST_INT32 = tl.constexpr(2**31 - 1)
 
 @triton.jit
 def load_count(counts: tl.tensor, stride: tl.tensor, index: tl.tensor, live: tl.tensor) -> tl.tensor:
-    """An entry of an int32 or int64 tensor, clamped to the int32 values that are not negative."""
-    count = tl.load(counts + tl.cast(index, tl.int64) * stride, live, 0)
+    """An entry of an int32 or int64 tensor, clamped to the int32 values that are not negative.
+
+    An integer in place of the tensor stands for the entries `counts + index * stride`.
+    """
+    entry = counts + tl.cast(index, tl.int64) * stride
+    if counts.dtype.is_ptr():
+        count = tl.load(entry, live, 0)
+    else:
+        count = tl.where(live, entry, 0)
     return tl.minimum(tl.maximum(count, 0), _LARGEST_INT32).to(tl.int32)
 
 
 @triton.jit
 def load_boundary(batch: tl.tuple, index: tl.tensor) -> tl.tensor:
-    cu_seqlen_q, stride, _, _, requests, rows, _ = batch
-    return tl.minimum(load_count(cu_seqlen_q, stride, index, index <= requests), rows)
+    cu_seqlen_q, stride, _, _, requests, rows, _, earlier_rows = batch
+    return tl.minimum(tl.maximum(load_count(cu_seqlen_q, stride, index, index <= requests) - earlier_rows, 0), rows)
+
+
+@triton.jit
+def count_rows_past_window(batch: tl.tuple, request: tl.tensor, later_rows: tl.tensor) -> tl.tensor:
+    """How many of the `later_rows` that follow the window belong to a request that has rows within it."""
+    cu_seqlen_q, stride, _, _, _, rows, _, earlier_rows = batch
+    end = load_count(cu_seqlen_q, stride, request + 1, True)
+    return tl.minimum(tl.maximum(end - earlier_rows - rows, 0), later_rows)
 
 
 @triton.jit
 def load_keys_and_steps(batch: tl.tuple, request: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A request's number of keys, and the steps in each of its query tiles."""
-    _, _, k_seqlens, stride, requests, _, width = batch
+    _, _, k_seqlens, stride, requests, _, width, _ = batch
     keys = load_count(k_seqlens, stride, request, request < requests)
     return keys, SETUP_STEPS + tl.cdiv(tl.minimum(keys, width), BLOCK_KEYS)
 
@@ -63,7 +79,7 @@ def measure_line(
     BLOCK_REQUESTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """The number of steps in the batch, and where its rows end."""
-    _, _, _, _, requests, _, _ = batch
+    _, _, _, _, requests, _, _, _ = batch
     total = tl.full((), 0, tl.int64)
     end_row = first_row
     for first in tl.range(0, requests, BLOCK_REQUESTS, num_stages=1):
@@ -83,7 +99,7 @@ def locate_step(
     BLOCK_REQUESTS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The request at `position` on the line, its first row, the query tile within it, and the step within that."""
-    _, _, _, _, requests, _, _ = batch
+    _, _, _, _, requests, _, _, _ = batch
     request = tl.full((), 0, tl.int32)
     surveyed = tl.full((), 0, tl.int32)
     while (request == surveyed) & (surveyed < requests):

@@ -9,7 +9,15 @@ import triton
 import triton.language as tl
 
 from .e4m3 import as_matmul_operand
-from .schedule import SETUP_STEPS, load_boundary, load_count, load_keys_and_steps, locate_step, measure_line
+from .schedule import (
+    SETUP_STEPS,
+    count_rows_past_window,
+    load_boundary,
+    load_count,
+    load_keys_and_steps,
+    locate_step,
+    measure_line,
+)
 
 
 @triton.jit
@@ -71,6 +79,25 @@ def _load_keys(
 
 
 @triton.jit
+def _load_flat_keys(
+    cache: tl.tuple,
+    keys: tl.tensor,
+    first_key: tl.tensor,
+    KEY_STRIDES: tl.constexpr,
+    SCALE_STRIDES: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`_load_keys` for a cache that is one page of any size."""
+    k_cache, k_s_cache = cache
+    key = first_key + tl.arange(0, BLOCK_KEYS)
+    exists = key < keys
+    key, feature = key.to(tl.int64), tl.arange(0, HEAD_SIZE).to(tl.int64)
+    k = tl.load(k_cache + key[:, None] * KEY_STRIDES[1] + feature[None, :] * KEY_STRIDES[2], exists[:, None])
+    return as_matmul_operand(k), tl.load(k_s_cache + key * SCALE_STRIDES[1], exists), exists
+
+
+@triton.jit
 def _sum_heads(
     terms: tl.tensor, BLOCK_QUERIES: tl.constexpr, BLOCK_HEADS: tl.constexpr, SPLIT_SUM: tl.constexpr
 ) -> tl.tensor:
@@ -109,6 +136,15 @@ def _zero_counts(row_k_seqlens: tl.tensor, first_row: tl.tensor, end_row: tl.ten
 
 @triton.jit(
     do_not_specialize=[
+        "cu_seqlen_q",
+        "k_seqlens",
+        "token_counts",
+        "block_offset",
+        "row_starts",
+        "row_ends",
+        "earlier_rows",
+        "later_rows",
+        "unscored",
         "stride_table_request",
         "rows",
         "width",
@@ -119,7 +155,6 @@ def _zero_counts(row_k_seqlens: tl.tensor, first_row: tl.tensor, end_row: tl.ten
         "compress_ratio",
         "fewest_steps",
     ],
-    do_not_specialize_on_alignment=["cu_seqlen_q", "k_seqlens", "token_counts", "block_offset"],
 )
 def score_kernel(
     queries: tl.tuple,
@@ -128,11 +163,16 @@ def score_kernel(
     k_seqlens: tl.tensor,
     token_counts: tl.tensor,
     block_offset: tl.tensor,
+    row_starts: tl.tensor,
+    row_ends: tl.tensor,
     index_strides: tl.tuple,
     stride_table_request: tl.tensor,
     scores: tl.tensor,
     row_k_seqlens: tl.tensor,
     rows: tl.tensor,
+    earlier_rows: tl.tensor,
+    later_rows: tl.tensor,
+    unscored: tl.tensor,
     width: tl.tensor,
     requests: tl.tensor,
     pages: tl.tensor,
@@ -154,9 +194,12 @@ def score_kernel(
 ) -> None:
     """`queries` is (q, *strides, q_s, *strides), and `index_strides` has each index tensor's last stride.
 
+    A tile whose rows see at most `unscored` keys is skipped. If `row_ends` is a tensor, it and `row_starts` give each
+    row's range of keys, in place of the causal rule. A PAGE_SIZE of 0 means flat keys, and no page table.
+
     `queries` is flat because Triton 3.6 loses a nested tuple's strides of 1 in this control flow.
     """
-    batch = (cu_seqlen_q, index_strides[0], k_seqlens, index_strides[1], requests, rows, width)
+    batch = (cu_seqlen_q, index_strides[0], k_seqlens, index_strides[1], requests, rows, width, earlier_rows)
     visibility = (causal, token_counts, index_strides[2], compress_ratio)
 
     # Take a share of the steps.
@@ -181,24 +224,38 @@ def score_kernel(
             # Find what the rows see. The last queries see the most and go first, so the launch ends on light work.
             first_row = start_row + (tiles - 1 - tile) * BLOCK_QUERIES
             row = first_row + tl.arange(0, BLOCK_QUERIES)
-            seen = _count_seen(visibility, request, keys, end_row - 1 - row)
+            if row_ends.dtype.is_ptr():
+                seen = tl.minimum(load_count(row_ends, index_strides[5], row, row < end_row), keys)
+                skipped = load_count(row_starts, index_strides[4], row, row < end_row)
+                most_seen = tl.max(seen)
+                least_skipped = tl.min(tl.where(skipped < seen, skipped, most_seen))
+            else:
+                request_end = end_row + count_rows_past_window(batch, request, later_rows)
+                seen = _count_seen(visibility, request, keys, request_end - 1 - row)
+                after_tile = request_end - tl.minimum(first_row + BLOCK_QUERIES, end_row)
+                most_seen = _count_seen(visibility, request, keys, after_tile)
+                least_skipped = 0
             tl.store(row_k_seqlens + row, seen, (row < end_row) & (step == 0))
             stored = tl.where(row < end_row, tl.minimum(seen, width), 0)
-            most_seen = _count_seen(visibility, request, keys, tl.maximum(end_row - first_row - BLOCK_QUERIES, 0))
             steps = tl.minimum(tile_steps - step, steps_left)
-            first_block = tl.maximum(step - SETUP_STEPS, 0)
+            first_block = tl.maximum(step - SETUP_STEPS, least_skipped // BLOCK_KEYS)
             end_block = tl.minimum(step + steps - SETUP_STEPS, tl.cdiv(tl.minimum(most_seen, width), BLOCK_KEYS))
 
             # Hold the queries, and stream the keys past them.
-            if first_block < end_block:
+            if (first_block < end_block) & (tl.minimum(most_seen, width) > unscored):
                 q, weights = _load_queries(queries, first_row, end_row, HEADS, HEAD_SIZE, BLOCK_QUERIES, BLOCK_HEADS)
                 table = (block_offset + request.to(tl.int64) * stride_table_request, index_strides[3], max_pages, pages)
                 score_rows = scores + row.to(tl.int64) * width
                 for block in tl.range(first_block, end_block, num_stages=STAGES):
                     first_key = tl.cast(block, tl.int32) * BLOCK_KEYS
-                    k, scales, in_pool = _load_keys(
-                        cache, table, first_key, KEY_STRIDES, SCALE_STRIDES, HEAD_SIZE, PAGE_SIZE, BLOCK_KEYS
-                    )
+                    if PAGE_SIZE == 0:
+                        k, scales, in_pool = _load_flat_keys(
+                            cache, keys, first_key, KEY_STRIDES, SCALE_STRIDES, HEAD_SIZE, BLOCK_KEYS
+                        )
+                    else:
+                        k, scales, in_pool = _load_keys(
+                            cache, table, first_key, KEY_STRIDES, SCALE_STRIDES, HEAD_SIZE, PAGE_SIZE, BLOCK_KEYS
+                        )
                     terms = tl.maximum(tl.dot(k, q.T), 0.0, tl.PropagateNan.ALL) * weights[None, :]
                     score = _sum_heads(terms, BLOCK_QUERIES, BLOCK_HEADS, SPLIT_SUM) * scales[:, None]
                     key = first_key + tl.arange(0, BLOCK_KEYS)[:, None]

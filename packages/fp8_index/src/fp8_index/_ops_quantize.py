@@ -1,0 +1,39 @@
+"""Connects the quantisers to `torch.compile`. An eager call goes around the operators, which cost the host far more."""
+
+import torch
+from torch import Tensor
+
+from ._dispatch import OP_NAMESPACE, is_traced
+
+
+def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    return _quantize_op(x, ue8m0) if is_traced(x) else _quantize(x, ue8m0)
+
+
+def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, ue8m0: bool) -> None:
+    (_write_cache_op if is_traced(k) else _write_cache)(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+
+
+def _quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
+    from . import _launch_quantize
+
+    values, scales = _empty_outputs(x)
+    _launch_quantize.quantize(x, ue8m0, values, scales)
+    return values, scales
+
+
+def _write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, ue8m0: bool) -> None:
+    from . import _launch_quantize
+
+    _launch_quantize.write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+
+
+def _empty_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:-1], dtype=torch.float32)
+
+
+_quantize_op = torch.library.custom_op(f"{OP_NAMESPACE}::quantize", _quantize, mutates_args=())
+_quantize_op.register_fake(_empty_outputs)
+_write_cache_op = torch.library.custom_op(
+    f"{OP_NAMESPACE}::write_cache", _write_cache, mutates_args=("k_cache", "k_s_cache")
+)

@@ -1,0 +1,91 @@
+"""Connects the selections to `torch.compile`. An eager call goes around the operators, which cost the host far more."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _checks
+from ._dispatch import OP_NAMESPACE, is_traced
+
+
+def topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> Tensor:
+    if is_traced(scores):
+        result = _topk_op(scores, k, lengths)
+    elif out is None or _shares_storage(out, scores) or (lengths is not None and _shares_storage(out, lengths)):
+        result = _topk(scores, k, lengths)
+    else:
+        return _topk_into(scores, lengths, out)
+    return result if out is None else out.copy_(result)
+
+
+def score_and_select(q: Tensor, *others: Any) -> Tensor:
+    """Takes `_score_and_select`'s arguments."""
+    return _score_and_select_op(q, *others) if is_traced(q) else _score_and_select(q, *others)
+
+
+def _shares_storage(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def _topk(scores: Tensor, k: int, lengths: Tensor | None) -> Tensor:
+    return _topk_into(scores, lengths, _empty_output(scores, k))
+
+
+def _topk_into(scores: Tensor, lengths: Tensor | None, out: Tensor) -> Tensor:
+    from . import _launch_topk
+
+    rows, width = scores.shape
+    _launch_topk.topk(scores, lengths, width, _launch_topk.plan_rounds(out.device, rows, width, out.shape[1]), 0, out)
+    return out
+
+
+def _score_and_select(
+    q: Tensor,
+    k: int,
+    q_s: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor,
+    cu_seqlen_q: Tensor,
+    k_seqlens: Tensor,
+    block_offset: Tensor,
+    max_q_seqlen: int | None,
+    width: int,
+    causal: bool,
+    raw_k_seqlens: Tensor | None,
+    compress_ratio: int,
+    workspace_bytes: int,
+    skip_short_rows: bool,
+) -> Tensor:
+    from . import _launch, _launch_topk
+
+    out = _empty_output(q, k)
+    if out.numel() == 0:
+        return out
+    rows, padded_width = q.shape[0], _launch_topk.whole_runs(width)
+    rounds = _launch_topk.plan_rounds(q.device, rows, width, k)
+    row_bytes = 4 * padded_width + _launch_topk.scratch_bytes_per_row(rounds, k)
+    _checks.check_workspace(workspace_bytes, row_bytes)
+    # Windows of equal size, so that the last is not too small to fill the GPU.
+    windows = -(-rows // (workspace_bytes // row_bytes)) if row_bytes else 1
+    window = -(-rows // windows)
+
+    batch = _launch.Batch(cu_seqlen_q, k_seqlens, block_offset, max_q_seqlen, causal, raw_k_seqlens, compress_ratio)
+    unscored = k if skip_short_rows else 0
+    scores, counts, part = q_s.new_empty((window, padded_width)), out.new_empty((window,)), out
+    for first in range(0, rows, window):
+        if windows > 1:
+            scores, part = scores[: rows - first], out[first : first + window]
+        _launch.score(q, q_s, k_cache, k_s_cache, batch, scores, counts, first, unscored)
+        _launch_topk.topk(scores, counts, width, rounds, unscored, part)
+    return out
+
+
+def _empty_output(rows: Tensor, k: int, *_: object) -> Tensor:
+    return rows.new_empty((rows.shape[0], k), dtype=torch.int32)
+
+
+_topk_op = torch.library.custom_op(f"{OP_NAMESPACE}::topk", _topk, mutates_args=())
+_topk_op.register_fake(_empty_output)
+_score_and_select_op = torch.library.custom_op(f"{OP_NAMESPACE}::score_and_select", _score_and_select, mutates_args=())
+_score_and_select_op.register_fake(_empty_output)

@@ -1,0 +1,1 @@
+"""Our kernels under the names and signatures of other libraries."""

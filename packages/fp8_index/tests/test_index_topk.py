@@ -1,0 +1,129 @@
+"""`fp8_index_topk` equals `topk` of `fp8_index`, in bounded memory."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from fp8_index import _launch, _tuning_topk, fp8_index, fp8_index_topk, reference
+from kernel_shared import testing
+from kernel_shared.testing import assert_same_bits
+
+DEEPSEEK = {"heads": 64, "size": 128, "page_size": 64}
+
+
+def in_two_steps(batch, k, backend="triton", causal=True, **options):
+    return reference.topk(fp8_index(**batch, causal=causal, backend=backend, **options), k)
+
+
+@pytest.mark.parametrize("rows_at_once", [1, 4, 100])
+@pytest.mark.parametrize("causal", [False, True])
+def test_any_workspace(make_batch, backend, causal, rows_at_once):
+    batch = make_batch()
+    result = fp8_index_topk(**batch, k=7, causal=causal, workspace_bytes=rows_at_once * 80 * 4, backend=backend)
+    assert_same_bits(result, in_two_steps(batch, 7, backend, causal))
+
+
+@pytest.mark.parametrize("boundaries", [[2, 3, 4, 7], [-4, 3, 4, 2**40], [0, 8, 2, 9], [99, 3, 4, 10]])
+def test_windows_with_bad_boundaries_and_compressed_keys(device, make_batch, boundaries):
+    batch = make_batch() | {"cu_seqlen_q": torch.tensor(boundaries, device=device)}
+    options = {"raw_k_seqlens": batch["k_seqlens"] * 2, "compress_ratio": 2}
+    result = fp8_index_topk(**batch, k=69, **options, workspace_bytes=3 * 80 * 4, backend="triton")
+    assert_same_bits(result, in_two_steps(batch, 69, **options))
+
+
+@pytest.mark.parametrize("width", [0, 5, 37])
+def test_keys_beyond_the_width_are_not_chosen(make_batch, backend, width):
+    batch = make_batch()
+    result = fp8_index_topk(**batch, k=36, max_k_seqlen=width, backend=backend)
+    assert_same_bits(result, in_two_steps(batch, 36, backend, max_k_seqlen=width))
+
+
+@pytest.mark.parametrize("k", [40, 300], ids=["rounds", "streamed"])
+def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, k):
+    monkeypatch.setattr(_tuning_topk, "LARGEST", _tuning_topk.TINY)
+    monkeypatch.setattr(_tuning_topk, "LARGE", _tuning_topk.TINY)
+    batch = make_batch((1, 2, 3), (1100, 30, k + 1), page_size=64)
+    select = partial(fp8_index_topk, **batch, k=k, backend=backend)
+    expected = in_two_steps(batch, k, backend)
+    assert_same_bits(select(skip_short_rows=True), expected)
+    batch["block_offset"][1, 0] = -1
+    assert (select()[1:3] == -1).all()
+    assert_same_bits(select(skip_short_rows=True), expected)
+
+
+def test_skipped_rows_get_no_scores(make_batch, monkeypatch):
+    score, written = _launch.score, []
+
+    def watched(*arguments):
+        score(*arguments)
+        written.extend(arguments[5].isfinite().sum(1).tolist())  # Fresh memory holds NaN in these tests.
+
+    monkeypatch.setattr(_launch, "score", watched)
+    fp8_index_topk(**make_batch(), k=33, skip_short_rows=True, backend="triton")
+    assert written == [68, 69, 70] + [0] * 7
+
+
+@pytest.mark.parametrize(("q_lens", "k_lens", "k"), [((), (), 4), ((1, 2), (0, 0), 4), ((1, 2), (5, 9), 0)])
+def test_no_work(make_batch, backend, q_lens, k_lens, k):
+    assert fp8_index_topk(**make_batch(q_lens, k_lens), k=k, backend=backend).tolist() == [[-1] * k] * sum(q_lens)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"k": -1}, ValueError, "k must be at least 0, got -1"),
+        ({"workspace_bytes": 319}, ValueError, "workspace_bytes must be at least 320, .* got 319"),
+        ({"workspace_bytes": 1e9}, TypeError, "workspace_bytes must be an int, got float"),
+        ({"skip_short_rows": 1}, TypeError, "skip_short_rows must be a bool, got int"),
+        ({"compress_ratio": 2}, ValueError, "compress_ratio must be 1 without raw_k_seqlens"),
+    ],
+)
+def test_bad_options(make_batch, backend, options, error, message):
+    with pytest.raises(error, match=message):
+        fp8_index_topk(**make_batch(), **{"k": 4} | options, backend=backend)
+
+
+def test_compile_with_dynamic_shapes(make_batch):
+    compiled = testing.compiled(fp8_index_topk)
+    for q_lens, k_lens, stance in (
+        ((3, 2, 6), (70, 33, 9), "default"),
+        ((4, 3, 1, 5), (5, 99, 0, 8), "fail_on_recompile"),
+    ):
+        batch = make_batch(q_lens, k_lens)
+        with torch.compiler.set_stance(stance):
+            result = compiled(**batch, k=20)
+        assert_same_bits(result, in_two_steps(batch, 20))
+
+
+@pytest.mark.gpu
+def test_a_graph_captured_without_work_sees_new_lengths(make_batch):
+    batch = make_batch((1, 1, 1), (70_000, 3000, 100), **DEEPSEEK)
+    lengths = batch["k_seqlens"].clone()
+    batch["k_seqlens"].zero_()
+    graph, result = testing.captured(partial(fp8_index_topk, **batch, k=2048))
+    graph.replay()
+    assert (result == -1).all()
+    batch["k_seqlens"].copy_(lengths)
+    graph.replay()
+    assert_same_bits(result, in_two_steps(batch, 2048))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("skip", [False, True])
+def test_prefill_among_decodes(make_batch, skip):
+    batch = make_batch((1, 3000, 1, 500), (9000, 3000, 100, 20_000), **DEEPSEEK)
+    result = fp8_index_topk(**batch, k=2048, workspace_bytes=100 << 20, skip_short_rows=skip)
+    assert_same_bits(result, in_two_steps(batch, 2048))
+
+
+@pytest.mark.gpu
+def test_8_gib_of_scores_fit_the_workspace(make_batch):
+    batch, results = make_batch((8192,), (262144,), **DEEPSEEK), []
+    peak = testing.peak_bytes(lambda: results.append(fp8_index_topk(**batch, k=2048)))
+    assert peak <= (512 << 20) + results[0].nbytes
+    for first in (0, 420, 8128):
+        rows = slice(first, first + 64)
+        part = {"q": batch["q"][rows], "q_s": batch["q_s"][rows], "cu_seqlen_q": batch["cu_seqlen_q"].clamp(max=64)}
+        part["k_seqlens"] = batch["k_seqlens"] - (8192 - rows.stop)
+        assert_same_bits(results[0][rows], in_two_steps(batch | part, 2048))

@@ -1,0 +1,238 @@
+"""`topk` chooses exactly what a stable sort does, whatever the scores and however a row is cut up."""
+
+from functools import partial
+
+import pytest
+import torch
+
+import fp8_index as package
+from fp8_index import _launch_topk, _ops_topk, _tuning_topk, reference, topk
+from kernel_shared import testing
+from kernel_shared.testing import assert_same_bits, scrambled, spread_out
+
+INF, NAN = torch.inf, torch.nan
+CHUNK_ROWS = {name: row for name, row in vars(_tuning_topk).items() if isinstance(row, _tuning_topk.Chunks)}
+
+
+def drawn_from(*values):
+    return lambda *shape: torch.tensor(values)[torch.randint(len(values), shape)]
+
+
+def sprinkled(value, share):
+    return lambda *shape: torch.randn(shape).where(torch.rand(shape) > share, value)
+
+
+def any_bits(low, high):
+    return lambda *shape: torch.randint(low, high, shape).int().view(torch.float32)
+
+
+SCORES = {
+    "normal": torch.randn,
+    "negative": lambda *shape: -1e30 * torch.rand(shape),
+    "clustered": lambda *shape: 1 + torch.rand(shape).argsort(1) * 2.0**-23,
+    "clustered with outliers": lambda *shape: (
+        (7 + torch.rand(shape) * 1e-5) * drawn_from(*[1.0] * 98, 1e30, -1e30)(*shape)
+    ),
+    "equal": lambda *shape: torch.full(shape, -3.0),
+    "rounded": lambda *shape: torch.randn(shape).bfloat16().float(),
+    "zeros": drawn_from(0.0, -0.0, -1.0),
+    "subnormal": lambda *shape: any_bits(0, 300)(*shape) * drawn_from(1.0, -1.0)(*shape),
+    "extremes": drawn_from(INF, 3.4028235e38, *[-3.4028235e38, -INF, NAN] * 20),
+    "many inf": sprinkled(INF, 0.3),
+    "some NaN": sprinkled(NAN, 0.3),
+    "nearly all NaN": sprinkled(-NAN, 0.999),
+    "nearly all -inf": sprinkled(-INF, 0.99),
+    "nothing eligible": drawn_from(NAN, -INF),
+    "any bits": any_bits(-(2**31), 2**31),
+    "ascending": lambda *shape: torch.randn(shape).sort().values,
+}
+
+
+def assert_exact(scores, k, lengths=None):
+    result = topk(scores, k, lengths, backend="triton")
+    assert_same_bits(result, reference.topk(scores, k, lengths))
+    return result
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Rows of a few thousand take several rounds, or the streamed kernel if k is above 256."""
+    for name in ("select_first_round", "select_last_round"):
+        monkeypatch.setattr(_tuning_topk, name, lambda *_: _tuning_topk.TINY)
+
+
+@pytest.mark.parametrize("kind", SCORES)
+def test_the_reference_is_a_stable_sort(device, kind):
+    scores, lengths, k = SCORES[kind](3, 300), [300, 170, 20], 40
+    expected = []
+    for row, length in zip(scores.tolist(), lengths, strict=True):
+        best = sorted((n for n in range(length) if row[n] > -INF), key=lambda n, row=row: -row[n])[:k]
+        expected.append(sorted(best) + [-1] * (k - len(best)))
+    assert reference.topk(scores.to(device), k, torch.tensor(lengths, device=device)).tolist() == expected
+
+
+@pytest.mark.parametrize("kind", SCORES)
+@pytest.mark.parametrize(
+    ("width", "k"), [(1000, 100), (6000, 250), (1500, 300)], ids=["one round", "three", "streamed"]
+)
+def test_hard_scores(device, small_chunks, kind, width, k):
+    assert_exact(SCORES[kind](1, width).to(device), k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "width", "k"),
+    [
+        (300, 8192, 2048),
+        (300, 32768, 2048),
+        (1, 131072, 2048),
+        (1, 1 << 20, 2048),
+        (7, 99_999, 777),
+        (3, 70_000, 20_000),
+    ],
+)
+def test_hard_scores_at_full_size(device, rows, width, k):
+    for make in SCORES.values():
+        with device:
+            scores, lengths = make(rows, width), torch.randint(width + 1, (rows,), dtype=torch.int32)
+        assert_exact(scores, k, lengths)
+        result = assert_exact(scores, k, torch.full_like(lengths, width))
+        for _ in range(20):  # A race would show as a difference.
+            assert torch.equal(topk(scores, k, torch.full_like(lengths, width)), result)
+
+
+@pytest.mark.parametrize("name", CHUNK_ROWS)
+def test_every_chunk_row_at_every_tile_size(device, name):
+    chunks = CHUNK_ROWS[name]
+    sizes = [chunks.columns >> halving for halving in range(chunks.halvings + 1)]
+    lengths = torch.tensor([*sizes, *[size // 2 + 1 for size in sizes]], dtype=torch.int32, device=device)
+    assert _launch_topk.plan_rounds(device, len(lengths), chunks.columns, 64) == [(chunks, 1)]
+    assert_exact(torch.randn(len(lengths), chunks.columns, device=device).mul(100).round(), 64, lengths)
+
+
+def test_bisection_alone_is_exact(device, monkeypatch):
+    monkeypatch.setattr(_tuning_topk, "TINY", _tuning_topk.TINY._replace(guesses=0))
+    assert_exact(torch.cat([make(1, 1000) for make in SCORES.values()]).to(device), 100)
+
+
+def test_a_cluster_one_step_apart(device, backend):
+    order = torch.randperm(32768, device=device)
+    chosen = topk((1 + order * 2.0**-23)[None], 2048, backend=backend)[0]
+    assert order[chosen].sort().values.tolist() == list(range(30720, 32768))
+
+
+def test_nan_is_never_chosen(device, backend):
+    scores = torch.full((1, 4096), NAN, device=device)
+    scores[0, 5::410] = -1.0
+    assert topk(scores, 2048, backend=backend).tolist() == [[*range(5, 4096, 410)] + [-1] * 2038]
+
+
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (33, 1), (33, 32), (33, 33), (33, 700), (1025, 1), (2049, 255)])
+def test_sizes(device, small_chunks, width, k):
+    assert_exact(torch.randn(2, width, device=device), k)
+
+
+@pytest.mark.parametrize("k", [50, 300])
+def test_any_lengths(device, small_chunks, k):
+    lengths = torch.tensor([0, 1, k, k + 1, 1024, 1025, 2**40, -1, -(2**63)], device=device)
+    assert_exact(torch.arange(2048.0, device=device).expand(9, -1), k, lengths)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision(device, small_chunks, dtype):
+    assert_exact(SCORES["some NaN"](2, 2000).to(device, dtype), 100)
+
+
+@pytest.mark.parametrize(("width", "k"), [(900, 50), (1100, 50), (1100, 300)])
+def test_any_strides(device, small_chunks, width, k):
+    scores, lengths = torch.randn(2, width, device=device), torch.tensor([width, 700], device=device)
+    buffer = torch.full((k, 2, 3), -7, dtype=torch.int32, device=device)
+    out, strided = buffer[..., 1].T, scrambled(scores)
+    assert topk(strided, k, scrambled(lengths), out=out, backend="triton") is out
+    assert_same_bits((out, strided), (reference.topk(scores, k, lengths), scores))
+    assert (buffer[..., ::2] == -7).all()
+
+
+def test_misaligned_rows(device):
+    assert_exact(torch.randn(3, 904, device=device)[:, 1:901], 50)
+
+
+def test_out_may_lie_over_the_inputs(device, backend):
+    buffer = torch.randn(4, 64, device=device)
+    expected = reference.topk(buffer[:3], 20)
+    assert_same_bits(topk(buffer[:3], 20, out=buffer[1:, :20].view(torch.int32), backend=backend), expected)
+
+
+@pytest.mark.parametrize(("shape", "axis", "stride"), [((3, 100), 0, 2**30), ((2, 9), 1, 2**28)])
+def test_offsets_beyond_int32(device, shape, axis, stride):
+    assert_exact(spread_out(torch.randn(shape, device=device, dtype=torch.float16), axis, stride), 5)
+
+
+@pytest.mark.gpu
+def test_more_than_65535_rows(device):
+    assert_exact(torch.randn(70_000, 100, device=device), 10)
+
+
+@pytest.mark.parametrize(("rows", "width", "k"), [(0, 8, 3), (2, 0, 3), (2, 8, 0)])
+def test_no_work(device, backend, rows, width, k):
+    result = topk(torch.ones(rows, width, device=device), k, backend=backend)
+    assert_same_bits(result, torch.full((rows, k), -1, dtype=torch.int32, device=device))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"scores": torch.ones(9)}, ValueError, r"scores must have shape .* got \[9\]"),
+        ({"scores": torch.ones(2, 9).int()}, TypeError, "scores must have dtype .* got torch.int32"),
+        ({"k": -1}, ValueError, "k must be at least 0, got -1"),
+        ({"k": 2.0}, TypeError, "k must be an int, got float"),
+        ({"lengths": torch.ones(2)}, TypeError, "lengths must have dtype .* got torch.float32"),
+        ({"lengths": torch.ones(3).int()}, ValueError, r"lengths must have shape .*\[2\], got \[3\]"),
+        ({"out": torch.ones(2, 4).long()}, TypeError, "out must have dtype torch.int32, got torch.int64"),
+        ({"out": torch.ones(2, 5).int()}, ValueError, r"out must have shape .*\[2, 4\], got \[2, 5\]"),
+    ],
+)
+def test_bad_arguments(device, backend, change, error, message):
+    arguments = {"scores": torch.ones(2, 9), "k": 4} | change
+    with pytest.raises(error, match=message):
+        topk(**{name: x.to(device) if torch.is_tensor(x) else x for name, x in arguments.items()}, backend=backend)
+
+
+def test_kernel_limits_and_expanded_out(device):
+    scores = torch.ones(2, 1, device=device)
+    with pytest.raises(TypeError, match=r"scores must have dtype .* got torch\.float64"):
+        topk(scores.double(), 1, backend="triton")
+    with pytest.raises(ValueError, match="the width of scores must be at most 1073741824"):
+        topk(scores.expand(2, 2**31), 1, backend="triton")
+    with pytest.raises(ValueError, match="out must not be expanded"):
+        topk(scores, 4, out=scores.int().expand(2, 4))
+
+
+def test_compile_with_dynamic_shapes(device):
+    compiled = testing.compiled(topk)
+    for rows, width, k, stance in ((3, 200, 20, "default"), (5, 400, 31, "fail_on_recompile")):
+        scores, lengths = torch.randn(rows, width, device=device), torch.randint(width, (rows,), device=device).int()
+        out = lengths.new_empty(rows, k)
+        with torch.compiler.set_stance(stance):
+            compiled(scores, k, lengths, out=out)
+        assert_same_bits(out, reference.topk(scores, k, lengths))
+
+
+def test_opcheck(device):
+    results = torch.library.opcheck(_ops_topk._topk_op, (torch.randn(2, 40, device=device), 5, None))
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.gpu
+def test_side_stream(device):
+    scores = torch.randn(2, 131072, device=device)
+    assert_same_bits(testing.on_side_stream(partial(topk, k=2048), scores), reference.topk(scores, 2048))
+
+
+@pytest.mark.gpu
+def test_new_sizes_compile_only_a_few_variants(device, tmp_path):
+    fresh = testing.vendored(package, tmp_path)
+    with testing.recorded_compiles() as compiles:
+        for width in range(1, 301):
+            fresh.topk(torch.randn(1 + width % 17, width, device=device), 1 + width % 40)
+    assert 1 <= len(compiles) <= 2
