@@ -27,9 +27,13 @@ def deep_gemm_paged(workload: Workload) -> Callable[[], Any]:
     requests = len(workload.q_lens)
     parts = [part.view(torch.uint8).flatten(1) for part in (inputs.k_cache, inputs.k_s_cache)]
     cache = torch.cat(parts, 1).view(-1, PAGE_SIZE, 1, HEAD_SIZE + 4)
-    q, seen = inputs.q.unflatten(0, (requests, -1)), workload.seen().view(requests, -1)
+    q, seen, table = inputs.q.unflatten(0, (requests, -1)), workload.seen().view(requests, -1), inputs.block_offset
+    if q.shape[1] > 2:
+        # On Hopper it takes two queries per request, so each pair goes as a request of its own.
+        table = table.repeat_interleave(q.shape[1] // 2, 0)
+        q, seen = inputs.q.unflatten(0, (-1, 2)), seen.view(-1, 2)
     schedule = deep_gemm.get_paged_mqa_logits_metadata(seen, PAGE_SIZE, deep_gemm.get_num_sms())
-    arguments = (q, cache, inputs.q_s, seen, inputs.block_offset, schedule, max(workload.k_lens))
+    arguments = (q, cache, inputs.q_s, seen, table, schedule, workload.width or max(workload.k_lens))
     return partial(deep_gemm.fp8_paged_mqa_logits, *arguments, clean_logits=False)
 
 
@@ -48,18 +52,32 @@ def deep_gemm_flat(workload: Workload) -> Callable[[], Any]:
 
 def cases() -> list[Case]:
     result = []
-    runs: list[tuple[Workload, Callable[[Workload], Callable[[], Any]], Callable[[Callable[[], Any]], float]]] = [
+    runs: list[
+        tuple[Workload, Callable[[Workload], Callable[[], Any]] | None, Callable[[Callable[[], Any]], float]]
+    ] = [
         (workloads.DECODE, deep_gemm_paged, gpu_ms),
         (workloads.SHORT_DECODE, deep_gemm_paged, gpu_ms),
         (workloads.TWO_QUERIES, deep_gemm_paged, gpu_ms),
         (workloads.SINGLE, deep_gemm_paged, replay_ms),
         (workloads.LONG_PREFILL, deep_gemm_flat, gpu_ms),
         (workloads.SQUARE_PREFILL, deep_gemm_flat, gpu_ms),
+        (workloads.RAGGED, deep_gemm_paged, gpu_ms),
+        (workloads.GENEROUS, deep_gemm_paged, gpu_ms),
+        (workloads.FOUR_QUERIES, deep_gemm_paged, gpu_ms),
+        (workloads.EIGHT_QUERIES, deep_gemm_paged, gpu_ms),
+        (workloads.DECODE_32_HEADS, deep_gemm_paged, gpu_ms),
+        (workloads.PREFILL_32_HEADS, deep_gemm_flat, gpu_ms),
+        # No single call of DeepGEMM's takes these.
+        (workloads.SPECULATIVE, None, gpu_ms),
+        (workloads.MIXED, None, gpu_ms),
+        (workloads.DECODE_16_HEADS, None, gpu_ms),
+        (workloads.PREFILL_16_HEADS, None, gpu_ms),
         (workloads.SMALL, deep_gemm_paged, host_us),
     ]
     for workload, deep_gemm, timer in runs:
         for name, prepare in ((benchmark.OURS, ours), ("lmdeploy", lmdeploy), ("DeepGEMM", deep_gemm)):
-            result.append(Case(workload.name, name, partial(Comparable, prepare, workload), timer, compare=True))
+            if prepare is not None:
+                result.append(Case(workload.name, name, partial(Comparable, prepare, workload), timer, compare=True))
     return result
 
 

@@ -30,6 +30,8 @@ class Workload(NamedTuple):
     q_lens: tuple[int, ...]
     k_lens: tuple[int, ...]
     heads: int = 64
+    width: int | None = None
+    """`max_k_seqlen`, if not the longest request's."""
 
     def inputs(self) -> Inputs:
         page_counts = [-(-k_len // PAGE_SIZE) for k_len in self.k_lens]
@@ -53,7 +55,8 @@ class Workload(NamedTuple):
 
     def bind(self, function: Callable[..., Any]) -> Callable[[], Any]:
         """A call of a function with `fp8_index`'s signature, which leaves the tails unwritten."""
-        return partial(function, *self.inputs(), max(self.q_lens), max(self.k_lens), causal=True, trim_causal_tail=True)
+        width = self.width or max(self.k_lens)
+        return partial(function, *self.inputs(), max(self.q_lens), width, causal=True, trim_causal_tail=True)
 
 
 def _random_fp8(*shape: int) -> Tensor:
@@ -67,6 +70,16 @@ FOUR_QUERIES = Workload("four queries each: 64 requests, 32768 keys", (4,) * 64,
 SINGLE = Workload("decode: 1 request, 131072 keys (graph replay, warm L2)", (1,), (131072,))
 LONG_PREFILL = Workload("prefill: 4096 queries, 32768 keys", (4096,), (32768,))
 SQUARE_PREFILL = Workload("prefill: 8192 queries, 8192 keys", (8192,), (8192,))
+EIGHT_QUERIES = Workload("eight queries each: 64 requests, 32768 keys", (8,) * 64, (32768,) * 64)
+SPECULATIVE = Workload("1 to 8 queries each: 64 requests, 32768 keys", tuple(range(1, 9)) * 8, (32768,) * 64)
+RAGGED = Workload("ragged decode: 1 request of 131072 keys, 63 of 1024", (1,) * 64, (131072,) + (1024,) * 63)
+MIXED = Workload("mixed: 1024 queries of a prefill and 63 decodes, 32768 keys", (1024,) + (1,) * 63, (32768,) * 64)
+GENEROUS = SHORT_DECODE._replace(name="decode: 256 requests, 8192 keys, max_k_seqlen 163840", width=163840)
+DECODE_32_HEADS = DECODE._replace(name="decode, 32 heads: 64 requests, 32768 keys", heads=32)
+DECODE_16_HEADS = DECODE._replace(name="decode, 16 heads: 64 requests, 32768 keys", heads=16)
+PREFILL_32_HEADS = LONG_PREFILL._replace(name="prefill, 32 heads: 4096 queries, 32768 keys", heads=32)
+PREFILL_16_HEADS = LONG_PREFILL._replace(name="prefill, 16 heads: 4096 queries, 32768 keys", heads=16)
+MILLION = Workload("decode: 1 request, 1048576 keys", (1,), (1 << 20,))
 SMALL = Workload("decode: 4 requests, 1024 keys, host time in us", (1,) * 4, (1024,) * 4)
 
 

@@ -167,26 +167,29 @@ def test_bad_packed_caches(device, change, message):
         split_packed_cache(change(packed_cache(device)))
 
 
-@pytest.mark.parametrize("split", ["inside", "outside"])
-def test_compile_with_dynamic_shapes(device, split):
+@pytest.mark.parametrize("packed", [False, True])
+def test_compile_with_dynamic_shapes(device, packed):
     def step(k, cache, slots):
-        write_cache(k, *(split_packed_cache(cache) if split == "inside" else cache), slots)
+        write_cache(k, *(split_packed_cache(cache) if packed else cache), slots)
         return quantize(k)
 
     compiled, cache = testing.compiled(step), packed_cache(device)
-    caches = cache if split == "inside" else split_packed_cache(cache)
+    caches = cache if packed else [x.clone() for x in split_packed_cache(cache)]
     for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):
         k, slots = torch.randn(tokens, 32, device=device), torch.randperm(48, device=device)[:tokens].clone()
         expected = after_writing(cache, k, slots)
         with torch.compiler.set_stance(stance):
             assert_quantized(compiled(k, caches, slots), k)
+        if not packed:
+            for view, written in zip(split_packed_cache(cache), caches, strict=True):
+                view.copy_(written)
         assert_same_bits(cache, expected)
 
 
 @pytest.mark.gpu
-def test_a_graph_sees_new_keys_and_slots(device, backend):
+def test_a_graph_sees_new_keys_and_slots(device):
     cache, k, slots = packed_cache(device), torch.zeros(5, 32, device=device), torch.full((5,), -1, device=device)
-    graph, _ = testing.captured(partial(write_cache, k, *split_packed_cache(cache), slots, backend=backend))
+    graph, _ = testing.captured(partial(write_cache, k, *split_packed_cache(cache), slots))
     expected = after_writing(cache, k.normal_(), slots.copy_(torch.tensor([3, -1, 40, 7, 16])))
     graph.replay()
     assert_same_bits(cache, expected)

@@ -98,7 +98,7 @@ def test_paged(device, make_batch, backend, assert_scores_close, queries, per_qu
 
 def test_bad_arguments(device, make_batch):
     q, kv, weights, starts, ends = flat_arguments(device, [0, 0], [5, 5], 9)
-    with pytest.raises(TypeError, match="kv must be a pair .* got Tensor"):
+    with pytest.raises(TypeError, match=r"kv must be a pair .* got Tensor"):
         fp8_mqa_logits(q, kv[0], weights, starts, ends)
     with pytest.raises(ValueError, match=r"ends must have shape .*\[2\], got \[1\]"):
         fp8_mqa_logits(q, kv, weights, starts, ends[:1])

@@ -43,7 +43,7 @@ def test_keys_beyond_the_width_are_not_chosen(make_batch, backend, width):
 def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, k):
     monkeypatch.setattr(_tuning_topk, "LARGEST", _tuning_topk.TINY)
     monkeypatch.setattr(_tuning_topk, "LARGE", _tuning_topk.TINY)
-    batch = make_batch((1, 2, 3), (1100, 30, k + 1), page_size=64)
+    batch = make_batch((1, 2, 3), (1100, 30, k + 1), page_size=256)
     select = partial(fp8_index_topk, **batch, k=k, backend=backend)
     expected = in_two_steps(batch, k, backend)
     assert_same_bits(select(skip_short_rows=True), expected)

@@ -73,7 +73,7 @@ def test_the_reference_is_a_stable_sort(device, kind):
 
 @pytest.mark.parametrize("kind", SCORES)
 @pytest.mark.parametrize(
-    ("width", "k"), [(1000, 100), (6000, 250), (1500, 300)], ids=["one round", "three", "streamed"]
+    ("width", "k"), [(1000, 100), (4200, 250), (1500, 300)], ids=["one round", "three", "streamed"]
 )
 def test_hard_scores(device, small_chunks, kind, width, k):
     assert_exact(SCORES[kind](1, width).to(device), k)

@@ -52,6 +52,9 @@ def write_cache(
 def split_packed_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
     """View the packed cache of vLLM, SGLang and DeepGEMM as `k_cache` and `k_s_cache`. Nothing is copied.
 
+    Call this inside a compiled function that writes the cache: `torch.compile` refuses to write to two inputs that
+    are views of one tensor in different dtypes.
+
     Args:
         cache: `[pages, P, 1, D + 4]` in uint8. Despite that shape, each page holds all its keys and then all its
             float32 scales, so a page must be contiguous and start at a multiple of 4 bytes. Pages may have gaps.

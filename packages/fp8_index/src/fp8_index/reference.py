@@ -117,7 +117,7 @@ def fp8_index_topk(
     workspace_bytes: int = 512 << 20,
     skip_short_rows: bool = False,
 ) -> Tensor:
-    """See `fp8_index_topk` in the package. Here `workspace_bytes` bounds the scores, but not what it takes to sort them."""
+    """See `fp8_index_topk` in the package. Here `workspace_bytes` bounds the scores, but not their sorting."""
     tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
     _checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
     _checks.check_selection(k, workspace_bytes, skip_short_rows)
@@ -163,7 +163,8 @@ def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Ten
     token = torch.arange(k.shape[0], device=k.device).where(in_pool, in_pool.int().argmax())
     slot, any_write = slot_mapping[token].where(in_pool[token], 0), in_pool.any()
     page, place = slot // k_cache.shape[1], slot % k_cache.shape[1]
-    k_cache[page, place] = values[token].where(any_write, k_cache[0, 0])
+    key_bytes = k_cache.view(torch.uint8)
+    key_bytes[page, place] = values.view(torch.uint8)[token].where(any_write, key_bytes[0, 0])
     k_s_cache[page, place] = scales[token].where(any_write, k_s_cache[0, 0])
 
 

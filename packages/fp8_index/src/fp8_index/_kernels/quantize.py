@@ -1,4 +1,4 @@
-"""scale = max(amax(x), 1e-4) / 448 and values = e4m3(x / scale), for each row of x. One program owns BLOCK_ROWS rows."""
+"""scale = max(amax(x), 1e-4) / 448 and values = e4m3(x / scale), by rows. One program owns BLOCK_ROWS rows."""
 
 import triton
 import triton.language as tl
