@@ -100,6 +100,13 @@ def test_only_the_named_slots_are_written(device, backend, encoder, slots, ue8m0
     assert_same_bits(cache, expected)
 
 
+def test_writing_a_whole_packed_cache(device, backend):
+    cache, k, slots = packed_cache(device), torch.randn(2, 32, device=device), torch.tensor([33, 2], device=device)
+    expected = after_writing(cache, k, slots)
+    write_cache(k, cache, None, slots, backend=backend)
+    assert_same_bits(cache, expected)
+
+
 def test_writing_with_any_strides(device):
     k, slots = torch.randn(80, 32, device=device), torch.randperm(80, device=device)
     k_cache, k_s_cache = (scrambled(x) for x in split_packed_cache(packed_cache(device, 5)))
@@ -170,11 +177,11 @@ def test_bad_packed_caches(device, change, message):
 @pytest.mark.parametrize("packed", [False, True])
 def test_compile_with_dynamic_shapes(device, packed):
     def step(k, cache, slots):
-        write_cache(k, *(split_packed_cache(cache) if packed else cache), slots)
+        write_cache(k, *cache, slots)
         return quantize(k)
 
     compiled, cache = testing.compiled(step), packed_cache(device)
-    caches = cache if packed else [x.clone() for x in split_packed_cache(cache)]
+    caches = (cache, None) if packed else [x.clone() for x in split_packed_cache(cache)]
     for tokens, stance in ((5, "default"), (9, "fail_on_recompile")):
         k, slots = torch.randn(tokens, 32, device=device), torch.randperm(48, device=device)[:tokens].clone()
         expected = after_writing(cache, k, slots)

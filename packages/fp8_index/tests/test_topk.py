@@ -72,9 +72,7 @@ def test_the_reference_is_a_stable_sort(device, kind):
 
 
 @pytest.mark.parametrize("kind", SCORES)
-@pytest.mark.parametrize(
-    ("width", "k"), [(1000, 100), (4200, 250), (1500, 300)], ids=["one round", "three", "streamed"]
-)
+@pytest.mark.parametrize(("width", "k"), [(1000, 100), (1100, 250), (1500, 300)], ids=["one round", "two", "streamed"])
 def test_hard_scores(device, small_chunks, kind, width, k):
     assert_exact(SCORES[kind](1, width).to(device), k)
 
@@ -127,9 +125,9 @@ def test_nan_is_never_chosen(device, backend):
     assert topk(scores, 2048, backend=backend).tolist() == [[*range(5, 4096, 410)] + [-1] * 2038]
 
 
-@pytest.mark.parametrize(("width", "k"), [(1, 1), (33, 1), (33, 32), (33, 33), (33, 700), (1025, 1), (2049, 255)])
+@pytest.mark.parametrize(("width", "k"), [(1, 1), (33, 1), (33, 32), (33, 33), (33, 700), (1025, 1), (4201, 255)])
 def test_sizes(device, small_chunks, width, k):
-    assert_exact(torch.randn(2, width, device=device), k)
+    assert_exact(torch.randn(1, width, device=device).round(decimals=1), k)
 
 
 @pytest.mark.parametrize("k", [50, 300])

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import _packed
 from ._dispatch import OP_NAMESPACE, is_traced
 
 
@@ -10,7 +11,7 @@ def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     return _quantize_op(x, ue8m0) if is_traced(x) else _quantize(x, ue8m0)
 
 
-def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, ue8m0: bool) -> None:
+def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, ue8m0: bool) -> None:
     (_write_cache_op if is_traced(k) else _write_cache)(k, k_cache, k_s_cache, slot_mapping, ue8m0)
 
 
@@ -22,10 +23,10 @@ def _quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     return values, scales
 
 
-def _write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, ue8m0: bool) -> None:
+def _write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, ue8m0: bool) -> None:
     from . import _launch_quantize
 
-    _launch_quantize.write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+    _launch_quantize.write_cache(k, *_packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
 
 
 def _empty_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -1,9 +1,8 @@
 """The public functions that quantise queries and keys, and keep the cache."""
 
-import torch
 from torch import Tensor
 
-from . import _checks, _ops_quantize, reference
+from . import _checks, _ops_quantize, _packed, reference
 from ._dispatch import Backend, uses_triton
 
 
@@ -29,20 +28,27 @@ def quantize(x: Tensor, *, ue8m0: bool = False, backend: Backend = None) -> tupl
 
 
 def write_cache(
-    k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, *, ue8m0: bool = False, backend: Backend = None
+    k: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor | None,
+    slot_mapping: Tensor,
+    *,
+    ue8m0: bool = False,
+    backend: Backend = None,
 ) -> None:
     """Quantise keys as `quantize` does, and store them in the paged cache, in one launch.
 
     Args:
         k: `[T, D]` in float16, bfloat16 or float32. Every tensor may have any strides.
         k_cache: `[pages, P, D]` in `float8_e4m3fn`.
-        k_s_cache: `[pages, P]` in float32.
+        k_s_cache: `[pages, P]` in float32, or `None` if `k_cache` is a whole packed cache. Use that form under
+            `torch.compile`, which copies or refuses a cache that is written through `split_packed_cache`'s views.
         slot_mapping: `[T]` in int32 or int64: `page * P + place` for each key. A slot that is negative or beyond the
             pool is skipped. A slot that is named twice ends up with any mix of its keys.
         ue8m0: Whether to round each scale up to a power of two.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
     """
-    _checks.check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+    _checks.check_write_cache(k, *_packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
     if not uses_triton(backend, k.device):
         return reference.write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0=ue8m0)
     _checks.check_quantizer_limits("k", k)
@@ -52,9 +58,6 @@ def write_cache(
 def split_packed_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
     """View the packed cache of vLLM, SGLang and DeepGEMM as `k_cache` and `k_s_cache`. Nothing is copied.
 
-    Call this inside a compiled function that writes the cache: `torch.compile` refuses to write to two inputs that
-    are views of one tensor in different dtypes.
-
     Args:
         cache: `[pages, P, 1, D + 4]` in uint8. Despite that shape, each page holds all its keys and then all its
             float32 scales, so a page must be contiguous and start at a multiple of 4 bytes. Pages may have gaps.
@@ -62,9 +65,4 @@ def split_packed_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         The keys, `float8_e4m3fn` `[pages, P, D]`, and the scales, float32 `[pages, P]`.
     """
-    _checks.check_packed_cache(cache)
-    _, page_size, _, slot_bytes = cache.shape
-    head_size = slot_bytes - 4
-    pages = cache.flatten(1)
-    keys, scales = pages[:, : page_size * head_size], pages[:, page_size * head_size :]
-    return keys.view(torch.float8_e4m3fn).unflatten(1, (page_size, head_size)), scales.view(torch.float32)
+    return _packed.split(cache)

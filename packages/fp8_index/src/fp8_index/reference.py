@@ -6,7 +6,7 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from . import _checks
+from . import _checks, _packed
 
 __all__ = ["fp8_index", "fp8_index_topk", "quantize", "topk", "write_cache"]
 
@@ -152,8 +152,11 @@ def quantize(x: Tensor, *, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     return (x / scales[..., None]).to(torch.float8_e4m3fn), scales
 
 
-def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, *, ue8m0: bool = False) -> None:
+def write_cache(
+    k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, *, ue8m0: bool = False
+) -> None:
     """See `write_cache` in the package."""
+    k_cache, k_s_cache = _packed.keys_and_scales(k_cache, k_s_cache)
     _checks.check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
     if k.shape[0] == 0 or k_s_cache.numel() == 0:
         return
