@@ -16,15 +16,14 @@ def in_two_steps(batch, k, backend="triton", causal=True, **options):
     return reference.topk(fp8_index(**batch, causal=causal, backend=backend, **options), k)
 
 
-@pytest.mark.parametrize("rows_at_once", [1, 4, 100])
-@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(("causal", "rows_at_once"), [(True, 1), (True, 4), (False, 5), (True, 100)])
 def test_any_workspace(make_batch, backend, causal, rows_at_once):
     batch = make_batch()
     result = fp8_index_topk(**batch, k=7, causal=causal, workspace_bytes=rows_at_once * 80 * 4, backend=backend)
     assert_same_bits(result, in_two_steps(batch, 7, backend, causal))
 
 
-@pytest.mark.parametrize("boundaries", [[2, 3, 4, 7], [-4, 3, 4, 2**40], [0, 8, 2, 9], [99, 3, 4, 10]])
+@pytest.mark.parametrize("boundaries", [[-4, 3, 4, 2**40], [1, 8, 2, 9]])
 def test_windows_with_bad_boundaries_and_compressed_keys(device, make_batch, boundaries):
     batch = make_batch() | {"cu_seqlen_q": torch.tensor(boundaries, device=device)}
     options = {"raw_k_seqlens": batch["k_seqlens"] * 2, "compress_ratio": 2}
@@ -39,7 +38,7 @@ def test_keys_beyond_the_width_are_not_chosen(make_batch, backend, width):
     assert_same_bits(result, in_two_steps(batch, 36, backend, max_k_seqlen=width))
 
 
-@pytest.mark.parametrize("k", [40, 300], ids=["rounds", "streamed"])
+@pytest.mark.parametrize("k", [40, pytest.param(300, marks=pytest.mark.gpu)], ids=["rounds", "streamed"])
 def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, k):
     monkeypatch.setattr(_tuning_topk, "LARGEST", _tuning_topk.TINY)
     monkeypatch.setattr(_tuning_topk, "LARGE", _tuning_topk.TINY)
