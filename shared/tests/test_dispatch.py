@@ -66,7 +66,11 @@ def test_subclasses_go_through_the_operator():
     class Logged(torch.Tensor):
         pass
 
-    assert is_traced(torch.ones(2).as_subclass(Logged))
+    assert is_traced(torch.ones(2), None, 1.0, torch.ones(2).as_subclass(Logged))
+
+
+def test_lazily_negated_views_go_through_the_operator():
+    assert is_traced(torch.ones(2), torch.ones(2, dtype=torch.cfloat).conj().imag)
 
 
 @pytest.mark.parametrize(

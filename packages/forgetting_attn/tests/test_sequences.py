@@ -1,6 +1,7 @@
 """Which keys a query sees: windows, fewer queries than keys, left padding and packed sequences."""
 
 import itertools
+import math
 
 import pytest
 import torch
@@ -101,13 +102,23 @@ def test_boundaries_out_of_range_are_clamped(device, make_inputs):
 
 
 @pytest.mark.usefixtures("kernels")
-def test_decreasing_boundaries_read_nothing_outside_the_inputs(device, make_inputs):
+def test_decreasing_boundaries_touch_nothing_outside_their_tensors(device, make_inputs, monkeypatch):
     padded = make_inputs(keys=900, heads=(1, 1), gates=(-1, 0))
     for tensor in padded:
         tensor[:, :300] = tensor[:, 600:] = torch.nan
     inputs = [x[:, 300:600] for x in padded]
-    torch.use_deterministic_algorithms(False)  # Some rows may stay unwritten, and must not be filled with NaN.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
-        out = parallel_forgetting_attn(*inputs, cu_seqlens=torch.tensor([0, 290, 10, 9000, -4, 300], device=device))
+    guards = []
+
+    def guarded(like, shape, dtype=None, device=None):
+        if device is not None:  # The interpreter's own call.
+            return like.new_zeros(shape, device=device)
+        # Zeros, since some rows may stay unwritten.
+        buffer = like.new_zeros(math.prod(shape) + 2 * 65536, dtype=dtype)
+        guards.extend((buffer[:65536].fill_(7), buffer[-65536:].fill_(7)))
+        return buffer[65536:-65536].view(shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", guarded)
+    cu_seqlens = torch.tensor([0, 290, 10, 9000, -4, 300], device=device)
+    out, *_ = output_and_grads(lambda *x: parallel_forgetting_attn(*x, cu_seqlens=cu_seqlens), inputs, inputs[0])
     assert out.any() and out.isfinite().all()
+    assert len(guards) >= 16 and all((guard == 7).all() for guard in guards)

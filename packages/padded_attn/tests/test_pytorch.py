@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import padded_attn
@@ -42,6 +43,13 @@ def test_repeated_calls_see_new_tensors_and_layouts(masked_inputs, mask_shape):
     assert padded_attention(inputs[0].requires_grad_(), *inputs[1:], mask.view(mask_shape), return_lse=True)[0].grad_fn
     with pytest.raises(TypeError, match="causal must be a bool"):
         padded_attention(inputs[0].detach(), *inputs[1:], mask.view(mask_shape), causal=0, return_lse=True)
+
+
+def test_wrapped_keys_and_lazily_negated_values(masked_inputs):
+    q, k, v, mask = masked_inputs(20)
+    expected = padded_attention(q, k, v, mask)
+    assert_same_bits(padded_attention(q, TwoTensor(k, k.clone()), v, mask).b, expected)
+    assert_same_bits(padded_attention(q, k, (-v)._neg_view(), mask), expected)
 
 
 def test_opcheck(masked_inputs):

@@ -16,7 +16,7 @@ def decode(
     scale: float,
     window_size: int | None,
 ) -> Tensor:
-    if is_traced(q):
+    if is_traced(q, k, v, g, cache_seqlens, seq_start):
         return _decode_op(q.detach(), k.detach(), v.detach(), g.detach(), cache_seqlens, seq_start, scale, window_size)
     return _decode(q, k, v, g, cache_seqlens, seq_start, scale, window_size)
 

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import torch
 
 Backend: TypeAlias = Literal["triton", "reference"] | None
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def _namespace(package: str) -> str:
@@ -56,15 +57,22 @@ def uses_triton(backend: Backend, device: torch.device) -> bool:
     return True
 
 
-def is_traced(tensor: torch.Tensor) -> bool:
-    """Whether something is recording or intercepting operators, and so would miss a direct launch."""
-    return (
+def is_traced(*arguments: object) -> bool:
+    """Whether a call must go through its operator: something would miss a direct launch, or a tensor is not plain."""
+    if (
         torch.compiler.is_compiling()
-        or type(tensor) not in (torch.Tensor, torch.nn.Parameter)
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
-    )
+    ):
+        return True
+    for argument in arguments:
+        if type(argument) in PLAIN_TENSORS:
+            if argument.is_neg():  # type: ignore[attr-defined]  # Its memory holds the opposite sign.
+                return True
+        elif isinstance(argument, torch.Tensor):
+            return True
+    return False
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:

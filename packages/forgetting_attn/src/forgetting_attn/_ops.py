@@ -21,7 +21,7 @@ def attend(
     prune_tol: float,
 ) -> Tensor:
     arguments = (q, k, v, g, cu_seqlens, seq_start, scale, window_size, prune_tol)
-    if is_traced(q):
+    if is_traced(*arguments):
         return _forward_op(*arguments)[0]
     if needs_grad(q, k, v, g):
         return _Attend.apply(*arguments)
@@ -72,9 +72,10 @@ def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, 
 
 
 def _backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    saved = ctx.saved_tensors
     # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
-    gradients: Any = _gradients_op if is_traced(grad_out) or torch.is_grad_enabled() else _gradients
-    return *gradients(grad_out, *ctx.saved_tensors, ctx.scale, ctx.window_size), None, None, None, None, None
+    gradients: Any = _gradients_op if is_traced(grad_out, *saved) or torch.is_grad_enabled() else _gradients
+    return *gradients(grad_out, *saved, ctx.scale, ctx.window_size), None, None, None, None, None
 
 
 def _refuse_second_derivative(ctx: Any, *_: object) -> NoReturn:

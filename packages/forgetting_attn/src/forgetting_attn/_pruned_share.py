@@ -19,7 +19,7 @@ def pruned_share(
     window_size: int | None,
     prune_tol: float,
 ) -> Tensor:
-    count = _count_op if is_traced(q) else _count
+    count = _count_op if is_traced(q, k, g, cu_seqlens, seq_start) else _count
     return count(q.detach(), k.detach(), g.detach(), cu_seqlens, seq_start, scale, window_size, prune_tol)
 
 

@@ -10,15 +10,15 @@ from ._dispatch import OP_NAMESPACE, is_traced
 
 def score(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     """Takes `_score`'s arguments. An eager call goes around the operator, which costs the host far more."""
-    return _score_op(q, *others) if is_traced(q) else _score(q, *others)
+    return _score_op(q, *others) if is_traced(q, *others) else _score(q, *others)
 
 
 def score_flat(q: Tensor, *others: Any) -> Tensor:
-    return _score_flat_op(q, *others) if is_traced(q) else _score_flat(q, *others)
+    return _score_flat_op(q, *others) if is_traced(q, *others) else _score_flat(q, *others)
 
 
 def score_uniform(q: Tensor, *others: Any) -> Tensor:
-    return _score_uniform_op(q, *others) if is_traced(q) else _score_uniform(q, *others)
+    return _score_uniform_op(q, *others) if is_traced(q, *others) else _score_uniform(q, *others)
 
 
 def _score(

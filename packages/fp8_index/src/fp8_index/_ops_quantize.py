@@ -12,7 +12,9 @@ def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
 
 
 def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, ue8m0: bool) -> None:
-    (_write_cache_op if is_traced(k) else _write_cache)(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+    (_write_cache_op if is_traced(k, k_cache, k_s_cache, slot_mapping) else _write_cache)(
+        k, k_cache, k_s_cache, slot_mapping, ue8m0
+    )
 
 
 def _quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from ._dispatch import OP_NAMESPACE, is_traced
 
 
 def topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> Tensor:
-    if is_traced(scores):
+    if is_traced(scores, lengths, out):
         result = _topk_op(scores, k, lengths)
     elif out is None or _shares_storage(out, scores) or (lengths is not None and _shares_storage(out, lengths)):
         result = _topk(scores, k, lengths)
@@ -21,7 +21,7 @@ def topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> 
 
 def score_and_select(q: Tensor, *others: Any) -> Tensor:
     """Takes `_score_and_select`'s arguments."""
-    return _score_and_select_op(q, *others) if is_traced(q) else _score_and_select(q, *others)
+    return _score_and_select_op(q, *others) if is_traced(q, *others) else _score_and_select(q, *others)
 
 
 def _shares_storage(a: Tensor, b: Tensor) -> bool:

@@ -13,7 +13,7 @@ from ._overlap import is_same_view, may_overlap
 def softmax(input: Tensor, mask: Tensor | None, biases: list[Tensor], scale: float, out: Tensor | None) -> Tensor:
     """The mask and the biases have the input's rank."""
     first_bias, second_bias = (*biases, None, None)[:2]
-    if is_traced(input):
+    if is_traced(input, mask, *biases, out):
         result = _forward_op(input, mask, first_bias, second_bias, scale)
     elif needs_grad(input, first_bias, second_bias, out):
         result = _Softmax.apply(input, mask, first_bias, second_bias, scale)
@@ -90,7 +90,7 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     for_input, _, *for_biases = ctx.needs_input_grad[:4]
     first, second = (bias if needed else (None, None) for bias, needed in zip(ctx.biases, for_biases, strict=True))
     # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
-    compute = _backward_op if is_traced(grad_output) or needs_grad(grad_output, output) else _gradients
+    compute = _backward_op if is_traced(grad_output, output, mask) or needs_grad(grad_output, output) else _gradients
     gradients = iter(compute(grad_output, output, mask, ctx.scale, for_input, *first, *second))
     return tuple(next(gradients) if needed else None for needed in (for_input, False, *for_biases, False))
 

@@ -47,7 +47,7 @@ def forward(
         if isinstance(row, Pipeline):
             _pipelined(row, problem, q, k, v, key_mask, query_mask, out, lse)
             return None
-        splits = _tuning.count_splits(shape, row, problem.batch_heads)
+        splits = _tuning.count_splits(shape, problem.batch_heads)
         if splits == 1:
             return _portable(row, problem, q, k, v, key_mask, query_mask, out, lse, 1, groups_as_queries)
         part_lse = lse.new_empty((lse.shape[0] * splits, *lse.shape[1:]))

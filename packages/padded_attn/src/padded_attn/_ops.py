@@ -23,7 +23,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """`key` is the call's `shortcut_key`."""
     arguments = (q, k, v, key_mask, query_mask, causal, scale)
-    if is_traced(q):
+    if is_traced(*arguments):
         return _forward_op(*arguments)
     if needs_grad(q, k, v):
         return _Attend.apply(*arguments)
@@ -100,7 +100,7 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     if grad_out is None:
         grad_out = torch.zeros_like(saved[-2])
     # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
-    gradients: Any = _gradients_op if is_traced(grad_out) or torch.is_grad_enabled() else _gradients
+    gradients: Any = _gradients_op if is_traced(grad_out, grad_lse, *saved) or torch.is_grad_enabled() else _gradients
     return *gradients(*saved, grad_out, grad_lse, ctx.causal, ctx.scale), None, None, None, None
 
 

@@ -72,9 +72,9 @@ def select_forward(shape: Shape) -> Tiles | Pipeline:
     return _select(SHORT_FORWARD if shape.keys <= SHORT_KEYS else PIPELINED_FORWARD, HOPPER_FORWARD, shape)
 
 
-def count_splits(shape: Shape, tiles: Tiles, batch_heads: int) -> int:
+def count_splits(shape: Shape, batch_heads: int) -> int:
     """How many programs share the keys of one tile of queries."""
-    if shape.queries > tiles.queries:
+    if shape.queries > FEW_QUERIES[shape.width].queries:
         return 1
     wanted = shape.device.multiprocessors * SPLIT_PROGRAMS_PER_MULTIPROCESSOR // batch_heads
     return max(1, min(wanted, shape.keys // FEWEST_KEYS_PER_SPLIT, MOST_SPLITS))

@@ -32,7 +32,7 @@ def norm_and_rotate(
         return q_out.view(q.shape), None if k is None or k_out is None else k_out.view(k.shape)
     keys = q[..., :0, :].detach() if k is None else k
     arguments = (q, keys, q_weight, q_weight.detach() if k_weight is None else k_weight, cos, sin, interleaved, eps)
-    if is_traced(q):
+    if is_traced(*arguments):
         q_out, k_out = _forward_op(*arguments)
     elif needs_grad(q, k, q_weight, k_weight):
         q_out, k_out = _NormAndRotate.apply(*arguments)
@@ -92,9 +92,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _backward(ctx: Any, grad_q_out: Tensor, grad_k_out: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, q_weight, k_weight, cos, sin = ctx.saved_tensors
+    q, k, q_weight, k_weight, cos, sin = saved = ctx.saved_tensors
     # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
-    gradients: Any = _gradients_op if is_traced(grad_q_out) or torch.is_grad_enabled() else _gradients
+    gradients: Any = (
+        _gradients_op if is_traced(grad_q_out, grad_k_out, *saved) or torch.is_grad_enabled() else _gradients
+    )
     grad_q, grad_q_weight = gradients(q, q_weight, cos, sin, grad_q_out, ctx.interleaved, ctx.eps)
     grad_k, grad_k_weight = gradients(k, k_weight, cos, sin, grad_k_out, ctx.interleaved, ctx.eps)
     return grad_q, grad_k, grad_q_weight, grad_k_weight, None, None, None, None

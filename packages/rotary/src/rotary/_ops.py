@@ -32,7 +32,7 @@ def rotate(
     keys = q[..., :0, :] if k is None else k
     tensors = (q_embed, k_embed, q, k, cos, sin, positions)
     given = [output for output in (q_embed, k_embed) if output is not None]
-    if is_traced(q) or needs_grad(q, k, *given) or not can_write_directly(tensors):
+    if is_traced(*tensors) or needs_grad(q, k, *given) or not can_write_directly(tensors):
         q_out, k_out = _rotate(q, keys, cos, sin, positions, *form, False)
         if q_embed is not None:
             q_out = q_embed.copy_(q_out)
@@ -54,7 +54,7 @@ def rotate(
 def rotate_by_position(
     q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool, key: Hashable | None
 ) -> None:
-    if is_traced(q) and not needs_grad(q, k):
+    if is_traced(q, k, cache, positions) and not needs_grad(q, k):
         _in_place_op(q, k, cache, positions, interleaved)
     else:
         rotate(q, k, cache, cache, positions, q, k, Form(interleaved, per_pair=True), key)
@@ -86,7 +86,7 @@ def _shortcut(
 
 
 def _rotate(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    if is_traced(q):
+    if is_traced(q, k, *others):
         return _rotate_op(q, k, *others)
     if needs_grad(q, k):
         return _Rotate.apply(q, k, *others)

@@ -10,27 +10,23 @@ from typing import Any
 import torch
 
 from ._device import on_device
-from ._dispatch import is_traced, needs_grad
+from ._dispatch import PLAIN_TENSORS, is_traced, needs_grad
 
 _MOST_SHORTCUTS = 1024
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 SHORTCUTS: dict[Hashable, Callable[..., Any]] = {}
 """Clear this after changing a tile table."""
 
 
 def shortcut_key(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Hashable | None:
-    """All that a call's checks and launch depend on, or `None` unless it is a plain eager call without gradients.
-
-    The first of `tensors` must be a tensor, and the others may be `None`.
-    """
-    if is_traced(tensors[0]) or torch._C._is_any_autocast_enabled():
+    """All that a call's checks and launch depend on, or `None` unless it is a plain eager call without gradients."""
+    if is_traced() or torch._C._is_any_autocast_enabled():
         return None
     key: list[Any] = []
     for x in tensors:
         if x is None:
             key.append(None)
-        elif type(x) in _PLAIN and x.layout is torch.strided:
+        elif type(x) in PLAIN_TENSORS and x.layout is torch.strided and not x.is_neg():
             key.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16))
         else:
             return None

@@ -1,4 +1,4 @@
-"""Finds the key blocks that a query block may skip. The package's README proves the bound.
+"""Finds the key blocks that a query block may skip. The repository's docs/attention.md proves the bound.
 
 The weight of key block J in any row of query block I is at most 2 to the power of
 

@@ -78,7 +78,9 @@ def build_mask(
         )
         return PaddedAttnMask(shape, False, dense[:, 0, 0])
     if local_size is not None and (allow_is_causal_skip or allow_is_bidirectional_skip):
-        tokens = q_offset + q_length if allow_is_causal_skip else max(q_offset + q_length, kv_offset + kv_length)
+        tokens = kv_offset + kv_length
+        if not isinstance(q_offset, Tensor):  # Reading a tensor would stall the host.
+            tokens = q_offset + q_length if allow_is_causal_skip else max(q_offset + q_length, tokens)
         if tokens > local_size:
             refusal = (
                 f"padded_attn has no sliding window or chunked attention, and {tokens} tokens exceed this model's "
