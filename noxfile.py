@@ -20,6 +20,13 @@ def python(session: nox.Session, *arguments: str, hide_gpu: bool = False) -> Non
     session.run(sys.executable, *arguments, env=environment.variables(hide_gpu=hide_gpu))
 
 
+def benchmark_script(session: nox.Session, package: str, default: str) -> None:
+    """Run the script in the package's benchmarks folder that the first argument names, or else `default`."""
+    named = session.posargs and session.posargs[0].endswith(".py")
+    script, *arguments = session.posargs if named else [default, *session.posargs]
+    python(session, f"packages/{package}/benchmarks/{script}", *arguments)
+
+
 @nox.session
 def lint(session: nox.Session) -> None:
     """Check style and formatting with ruff."""
@@ -58,14 +65,14 @@ def all_tests(session: nox.Session) -> None:
 @each_package
 def benchmarks(session: nox.Session, package: str) -> None:
     """Time the kernel beside its peers. Takes --only REGEX or --save."""
-    python(session, f"packages/{package}/benchmarks/bench.py", *session.posargs)
+    benchmark_script(session, package, "bench.py")
 
 
 @nox.session
 @each_package
 def tune(session: nox.Session, package: str) -> None:
     """Time candidate rows for the tile tables. Takes --only REGEX."""
-    python(session, f"packages/{package}/benchmarks/tune.py", *session.posargs)
+    benchmark_script(session, package, "tune.py")
 
 
 @nox.session
