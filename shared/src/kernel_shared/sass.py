@@ -86,8 +86,10 @@ def _execute(instruction: _Instruction, state: _State) -> _State:
         for source in sources:
             sums = frozenset(None if a is None or b is None else a + b for a in sums for b in _values(source, state))
         written[target] = sums if len(sums) <= 2 else _UNKNOWN
+    elif name in ("STL.64", "LDL.64", "LDL.LU.64", "UIADD3.64"):
+        written[_next(target)] = _values(_next(sources[0]), state)
     elif "64" in name or "WIDE" in name:
-        written[_next(target)] = _values(_next(sources[0]), state) if name == "UIADD3.64" else _UNKNOWN
+        written[_next(target)] = _UNKNOWN
     after = {key: values for key, values in (state | written).items() if values != _UNKNOWN}
     return _join(state, after) if instruction.guarded else after
 
@@ -98,5 +100,8 @@ def _values(operand: str, state: _State) -> _Values:
     return frozenset([int(operand, 16)]) if re.fullmatch(r"0x\w+", operand) else state.get(operand, _UNKNOWN)
 
 
-def _next(register: str) -> str:
-    return re.sub(r"\d+$", lambda number: str(int(number[0]) + 1), register)
+def _next(place: str) -> str:
+    """The upper half of a pair of registers, or of stack slots."""
+    if slot := re.fullmatch(r"\[R1(?:\+(0x\w+))?\]", place):
+        return f"[R1+{int(slot[1] or '0', 16) + 4:#x}]"
+    return re.sub(r"\d+$", lambda number: str(int(number[0]) + 1), place)
