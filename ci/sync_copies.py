@@ -11,7 +11,7 @@ CARRIED_BY = {
     "_dispatch.py": PACKAGES,
     "_arguments.py": PACKAGES,
     "_overlap.py": ("fused_softmax", "rotary"),
-    "_shortcuts.py": ("padded_attn", "rotary"),
+    "_shortcuts.py": ("fp8_index", "fused_softmax", "padded_attn", "rotary"),
     "_heads.py": _ATTENTION,
     "_views.py": _ATTENTION,
     "_pipelines.py": _ATTENTION,

@@ -8,7 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8_index as package
-from fp8_index import _ops, fp8_index
+from fp8_index import _ops, _shortcuts, fp8_index
 from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits
 
@@ -93,3 +93,13 @@ def test_new_lengths_compile_only_a_few_tile_widths(make_batch, tmp_path):
             fresh.fp8_index(**batch, max_k_seqlen=tokens, causal=tokens % 2 == 0)
     assert 1 <= compiles.count("score_kernel") <= 4
     assert compiles.count("fill_tails_kernel") == 1
+
+
+@pytest.mark.parametrize("trim", [False, True])
+def test_repeated_calls_see_new_tensors(make_batch, assert_matches_reference, trim):
+    for k_lens in ((70, 33, 9), (20, 79, 6), (65, 1, 40)):
+        batch = make_batch(k_lens=k_lens)
+        assert_matches_reference(batch, causal=True, trim_causal_tail=trim)
+        raw = {"raw_k_seqlens": batch["k_seqlens"] * 2, "compress_ratio": 2}
+        assert_matches_reference(batch, causal=True, trim_causal_tail=trim, **raw)
+    assert len(_shortcuts.SHORTCUTS) == 2

@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fused_softmax as package
-from fused_softmax import _ops, _plan, fused_softmax, reference
+from fused_softmax import _ops, _plan, _shortcuts, _tuning, fused_softmax, reference
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits, output_and_grads
 
@@ -103,3 +103,16 @@ def test_new_lengths_compile_nothing_new(device, tmp_path):
             fresh.fused_softmax(*random_inputs(device, size))
     # Twelve tile widths, each with up to four alignments.
     assert 0 < len(compiles) <= 48
+
+
+@pytest.mark.parametrize("width", [40, _tuning.LONGEST_HELD_ROW + 8])
+def test_repeated_calls_see_new_tensors_and_layouts(device, width):
+    for layout in (torch.clone, torch.clone, testing.scrambled, testing.scrambled, torch.clone):
+        x, first, second = (layout(torch.randn(*rows, width, device=device)) for rows in ((2, 3), (3,), (2, 1)))
+        mask = layout(torch.rand(2, width, device=device) > 0.3)
+        expected = reference.fused_softmax(x.double(), mask, [first.double(), second.double()], scale=0.5)
+        assert_close(fused_softmax(x, mask, [first, second], scale=0.5), expected)
+    assert len(_shortcuts.SHORTCUTS) == 2
+    fused_softmax(x, mask, first)
+    with pytest.raises(TypeError, match=r"bias\[1\] must be a tensor"):
+        fused_softmax(x, mask, [first, None])

@@ -1,6 +1,7 @@
 """Grids and launches of the scoring."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from ._device import device_info, on_device
 from ._kernels.schedule import SETUP_STEPS
 from ._kernels.score import score_kernel
 from ._kernels.tails import fill_tails_kernel
+from ._shortcuts import Launch
 
 _NARROWEST_MATMUL = 16
 _TAIL_COLUMNS = 4096
@@ -49,16 +51,16 @@ def score(
     row_k_seqlens: Tensor,
     earlier_rows: int = 0,
     unscored: int = 0,
-) -> None:
+) -> Callable[..., None] | None:
     """Write each row's count, and its scores for the keys that it sees. Both outputs are contiguous.
 
     They may hold only some of the rows, those after the first `earlier_rows`. The scores of a row that sees at most
-    `unscored` keys may be left unwritten.
+    `unscored` keys may be left unwritten. May return a quick way to repeat the launch in the same layouts.
     """
     all_rows, heads, head_size = q.shape
     rows, width = scores.shape
     if rows == 0:
-        return
+        return None
     if earlier_rows:
         q, q_s = q[earlier_rows:], q_s[earlier_rows:]
     device = device_info(q.device)
@@ -89,45 +91,26 @@ def score(
     most_query_tiles = (rows + requests * (block_queries - 1)) // block_queries
     most_steps = most_query_tiles * (SETUP_STEPS.value + -(-width // tiles.keys))
     programs = min(device.multiprocessors * tiles.programs_per_multiprocessor, most_steps // tiles.fewest_steps + 1)
-    with on_device(q.device):
-        score_kernel[(programs,)](
-            (q, *q.stride(), q_s, *q_s.stride()),
-            (k_cache, k_s_cache),
-            cu_seqlen_q,
-            k_seqlens,
-            token_counts,
-            table,
-            row_starts,
-            row_ends,
-            (stride_boundary, stride_length, stride_tokens, table.stride(1), stride_start, stride_end),
-            table.stride(0),
-            scores,
-            row_k_seqlens,
-            rows,
-            earlier_rows,
-            all_rows - earlier_rows - rows,
-            unscored,
-            width,
-            requests,
-            pages,
-            max_pages,
-            int(batch.causal),
-            min(batch.compress_ratio, _LARGEST_INT32),
-            tiles.fewest_steps,
-            KEY_STRIDES=key_strides,
-            SCALE_STRIDES=scale_strides,
-            HEADS=heads,
-            HEAD_SIZE=head_size,
-            PAGE_SIZE=page_size,
-            BLOCK_QUERIES=block_queries,
-            BLOCK_HEADS=block_heads,
-            BLOCK_KEYS=tiles.keys,
-            BLOCK_REQUESTS=tiles.requests,
-            STAGES=tiles.stages,
-            SPLIT_SUM=tiles.split_sum,
-            num_warps=tiles.warps,
-            enable_fp_fusion=True,
-        )
+    launch = Launch(score_kernel, programs, q.device, num_warps=tiles.warps, enable_fp_fusion=True)
+    q_strides, weight_strides = q.stride(), q_s.stride()
+    strides = (
+        (stride_boundary, stride_length, stride_tokens, table.stride(1), stride_start, stride_end),
+        table.stride(0),
+    )
+    window = (rows, earlier_rows, all_rows - earlier_rows - rows, unscored)
+    sizes = (width, requests, pages, max_pages, int(batch.causal), min(batch.compress_ratio, _LARGEST_INT32))
+    layout = (key_strides, scale_strides, heads, head_size, page_size)
+    tile = (block_queries, block_heads, tiles.keys, tiles.requests, tiles.stages, tiles.split_sum)
+    constants = (*window, *sizes, tiles.fewest_steps, *layout, *tile)
+
+    def repeat(
+        q: Tensor, q_s: Tensor, cache: tuple[Tensor, Tensor], indices: tuple[Any, ...], *outputs: Tensor
+    ) -> None:
+        launch((q, *q_strides, q_s, *weight_strides), cache, *indices, *strides, *outputs, *constants)
+
+    indices = (cu_seqlen_q, k_seqlens, token_counts, table, row_starts, row_ends)
+    repeat(q, q_s, (k_cache, k_s_cache), indices, scores, row_k_seqlens)
+    return repeat if device.has_fp8 else None
 
 
 def fill_tails(scores: Tensor, row_k_seqlens: Tensor, row_starts: Tensor | None = None) -> None:

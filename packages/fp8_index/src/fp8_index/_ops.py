@@ -1,16 +1,19 @@
 """Connects the scoring to `torch.compile`. Triton is imported at the first launch."""
 
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced
+from ._shortcuts import remember
 
 
-def score(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    """Takes `_score`'s arguments. An eager call goes around the operator, which costs the host far more."""
-    return _score_op(q, *others) if is_traced(q, *others) else _score(q, *others)
+def score(q: Tensor, *others: Any, key: Hashable | None) -> tuple[Tensor, Tensor]:
+    """Takes `_score`'s arguments and the call's `shortcut_key`. An eager call goes around the costly operator."""
+    return _score_op(q, *others) if is_traced(q, *others) else _score_and_remember(key, q, *others)
 
 
 def score_flat(q: Tensor, *others: Any) -> Tensor:
@@ -36,13 +39,37 @@ def _score(
     compress_ratio: int,
     trim_causal_tail: bool,
 ) -> tuple[Tensor, Tensor]:
+    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
+    return _score_and_remember(
+        None, *tensors, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, trim_causal_tail
+    )
+
+
+def _score_and_remember(key: Hashable | None, *arguments: Any) -> tuple[Tensor, Tensor]:
     from . import _launch
 
+    q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, *options = arguments
+    max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, trim_causal_tail = options
     scores, row_k_seqlens = _empty_outputs(q, width)
     batch = _launch.Batch(cu_seqlen_q, k_seqlens, block_offset, max_q_seqlen, causal, raw_k_seqlens, compress_ratio)
-    _launch.score(q, q_s, k_cache, k_s_cache, batch, scores, row_k_seqlens)
-    if not trim_causal_tail:
-        _launch.fill_tails(scores, row_k_seqlens)
+    repeat = _launch.score(q, q_s, k_cache, k_s_cache, batch, scores, row_k_seqlens)
+    fill_tails = None if trim_causal_tail else _launch.fill_tails
+    if fill_tails is not None:
+        fill_tails(scores, row_k_seqlens)
+    if key is not None and repeat is not None:
+        remember(key, partial(_shortcut, repeat, fill_tails, width))
+    return scores, row_k_seqlens
+
+
+def _shortcut(
+    repeat: Callable[..., None], fill_tails: Callable[..., None] | None, width: int, q: Tensor, *others: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens = others
+    indices = (cu_seqlen_q, k_seqlens, k_seqlens if raw_k_seqlens is None else raw_k_seqlens, block_offset, 0, 0)
+    scores, row_k_seqlens = _empty_outputs(q, width)
+    repeat(q, q_s, (k_cache, k_s_cache), indices, scores, row_k_seqlens)
+    if fill_tails is not None:
+        fill_tails(scores, row_k_seqlens)
     return scores, row_k_seqlens
 
 

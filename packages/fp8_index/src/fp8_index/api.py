@@ -6,6 +6,7 @@ from torch import Tensor
 
 from . import _checks, _ops, reference
 from ._dispatch import Backend, uses_triton
+from ._shortcuts import SHORTCUTS, shortcut_key
 
 
 @overload
@@ -114,6 +115,12 @@ def fp8_index(
         gradient need `backend="reference"`.
     """
     tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
+    flags = (causal, return_row_k_seqlens, trim_causal_tail, backend)
+    key = shortcut_key((*tensors, raw_k_seqlens), (max_q_seqlen, max_k_seqlen, compress_ratio, *flags))
+    if key is not None and (shortcut := SHORTCUTS.get(key)):
+        scores, row_k_seqlens = shortcut(*tensors, raw_k_seqlens)
+        return (scores, row_k_seqlens) if return_row_k_seqlens else scores
+
     options = (
         max_q_seqlen,
         max_k_seqlen,
@@ -129,6 +136,6 @@ def fp8_index(
     width = _checks.score_width(max_k_seqlen, k_cache, block_offset)
     _checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
     scores, row_k_seqlens = _ops.score(
-        *tensors, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, trim_causal_tail
+        *tensors, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, trim_causal_tail, key=key
     )
     return (scores, row_k_seqlens) if return_row_k_seqlens else scores

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from ._kernels.finish import finish_kernel
 from ._kernels.forward import forward_kernel, streamed_forward_kernel
 from ._kernels.tiles import Extents, Operand, packed
 from ._plan import Axis, Plan, Strides, alignment, broadcast_strides, make_plan
+from ._shortcuts import Launch
 
 # One program adds up all the terms of a column. `torch.sum` divides longer sums among several.
 _MOST_FINISHED_TERMS = 1024
@@ -23,16 +25,19 @@ _MOST_FINISHED_TERMS = 1024
 
 def forward(
     input: Tensor, mask: Tensor | None, first_bias: Tensor | None, second_bias: Tensor | None, scale: float, out: Tensor
-) -> None:
-    """Write the softmax into `out`. The mask and the biases have the input's rank."""
+) -> Callable[..., None] | None:
+    """Write the softmax into `out`. The mask and the biases have the input's rank.
+
+    Returns a quick way to repeat the launch, which takes (input, out, mask, first_bias, second_bias).
+    """
     if input.numel() == 0:
-        return
+        return None
     biases = tuple([_strides(bias) for bias in (first_bias, second_bias) if bias is not None])
     plan = _plan_for(input, out, (mask,), biases, backward=False)
     kernel = streamed_forward_kernel if plan.streamed else forward_kernel
     operands = [_operand(plan, tensor) for tensor in (input, out, mask)]
     operands += [_operand(plan, bias, holdable=True) for bias in (first_bias, second_bias)]
-    _launch(kernel, plan, input, operands, scale)
+    return _launch(kernel, plan, input, operands, scale)
 
 
 def backward(
@@ -86,18 +91,23 @@ def _plan_for(
     return make_plan(source.shape, tensors, biases, vector, tiles, device, backward)
 
 
-def _launch(kernel: Any, plan: Plan, source: Tensor, operands: list[Operand | None], scale: float) -> None:
+def _launch(
+    kernel: Any, plan: Plan, source: Tensor, operands: list[Operand | None], scale: float
+) -> Callable[..., None]:
+    """Returns a quick way to repeat the launch, which takes a tensor or `None` in each operand's place and layout."""
     programs, extents, constants = _launch_arguments(plan, source.itemsize)
-    with on_device(source.device):
-        kernel[(programs,)](
-            *operands,
-            None if scale == 1 else scale,
-            extents,
-            **constants,
-            num_warps=plan.tile.warps,
-            # Eager PyTorch rounds the scaled input before it adds a bias.
-            enable_fp_fusion=False,
+    # Eager PyTorch rounds the scaled input before it adds a bias.
+    launch = Launch(kernel, programs, source.device, num_warps=plan.tile.warps, enable_fp_fusion=False)
+    others = (None if scale == 1 else scale, extents, *[constants[name] for name in kernel.arg_names if name.isupper()])
+    launch(*operands, *others)
+    layouts = [() if operand is None else operand[1:] for operand in operands]
+
+    def repeat(*tensors: Tensor | None) -> None:
+        launch(
+            *[None if x is None else Operand(x, *layout) for x, layout in zip(tensors, layouts, strict=True)], *others
         )
+
+    return repeat
 
 
 @functools.lru_cache(maxsize=1024)

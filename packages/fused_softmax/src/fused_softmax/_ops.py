@@ -1,6 +1,7 @@
 """Connects the launchers to autograd and `torch.compile`. Triton is imported at the first launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -8,17 +9,25 @@ from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._overlap import is_same_view, may_overlap
+from ._shortcuts import remember
 
 
-def softmax(input: Tensor, mask: Tensor | None, biases: list[Tensor], scale: float, out: Tensor | None) -> Tensor:
-    """The mask and the biases have the input's rank."""
+def softmax(
+    input: Tensor, mask: Tensor | None, biases: list[Tensor], scale: float, out: Tensor | None, key: Hashable | None
+) -> Tensor:
+    """The mask and the biases are views with the input's rank. `key` is the call's `shortcut_key`."""
     first_bias, second_bias = (*biases, None, None)[:2]
     if is_traced(input, mask, *biases, out):
         result = _forward_op(input, mask, first_bias, second_bias, scale)
     elif needs_grad(input, first_bias, second_bias, out):
         result = _Softmax.apply(input, mask, first_bias, second_bias, scale)
     elif out is None or not _can_write_directly(out, input, mask, *biases):
-        result = _forward(input, mask, first_bias, second_bias, scale)
+        from . import _launch
+
+        result = _empty_output(input)
+        repeat = _launch.forward(input, mask, first_bias, second_bias, scale, result)
+        if key is not None and repeat is not None:
+            remember(key, partial(_shortcut, repeat))
     else:
         from . import _launch
 
@@ -27,6 +36,12 @@ def softmax(input: Tensor, mask: Tensor | None, biases: list[Tensor], scale: flo
         torch.autograd.graph.increment_version(out)
         return out
     return result if out is None else out.copy_(result)
+
+
+def _shortcut(repeat: Callable[..., None], input: Tensor, *others: Tensor | None) -> Tensor:
+    output = _empty_output(input)
+    repeat(input, output, *others)
+    return output
 
 
 def _can_write_directly(out: Tensor, input: Tensor, *others: Tensor | None) -> bool:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from . import _checks, _ops, reference
 from ._dispatch import Backend, uses_triton
+from ._shortcuts import SHORTCUTS, shortcut_key
 
 
 def fused_softmax(
@@ -34,7 +35,15 @@ def fused_softmax(
         except that a wholly hidden row is uniform. Neither has a gradient. Otherwise NaN and infinities behave as in
         `torch.softmax`. Gradients flow to the input and to each bias; second derivatives need `backend="reference"`.
     """
+    terms = bias if isinstance(bias, (list, tuple)) and bias else () if bias is None else (bias,)
+    tensors = (input, mask, *terms, None, None)[:4]
+    # Whether `out` overlaps another tensor depends on addresses, not layouts.
+    plain = out is None and len(terms) <= 2 and all([term is not None for term in terms])  # noqa: C419
+    key = shortcut_key(tensors, (scale, backend)) if plain else None
+    if key is not None and (shortcut := SHORTCUTS.get(key)):
+        return shortcut(*tensors)
+
     if not uses_triton(backend, _checks.device_of(input)):
         return reference.fused_softmax(input, mask, bias, scale=scale, out=out)
     mask, biases = _checks.checked_operands(input, mask, bias, scale, out, for_kernel=True)
-    return _ops.softmax(input, mask, biases, float(scale), out)
+    return _ops.softmax(input, mask, biases, float(scale), out, key)
