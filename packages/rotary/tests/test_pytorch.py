@@ -36,6 +36,17 @@ def test_compile_in_place_without_keys(device):
     assert_same_bits(q, expected)
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("with_norm", [False, True])
+def test_an_output_needs_a_gradient_only_if_its_input_does(device, traced, with_norm):
+    q, k, cos, sin = (x.detach() for x in random_inputs(device))
+    weights = torch.ones(2, q.shape[-1], device=device) if with_norm else ()
+    function = rotary.rms_norm_rotary if with_norm else apply_rotary_pos_emb
+    q_out, k_out = (testing.compiled(function) if traced else function)(q.requires_grad_(), k, *weights, cos, sin)
+    assert (q_out.requires_grad, k_out.requires_grad) == (True, False)
+    assert torch.autograd.grad(q_out.sum(), q)[0].isfinite().all()
+
+
 def test_opcheck(device):
     q, k, cos, sin = random_inputs(device)
     results = torch.library.opcheck(

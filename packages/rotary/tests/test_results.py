@@ -112,6 +112,11 @@ def test_any_strides(device, lead):
     assert_matches_reference(*map(scrambled, random_inputs(device, lead, width=8)))
 
 
+def test_adjacent_heads_with_an_odd_number_of_pairs(device):
+    q = torch.randn(19, 64, 5, device=device)[..., :4].transpose(1, 2)
+    assert_matches_reference(q, None, *torch.randn(2, 19, 62, device=device))
+
+
 def test_transposed_and_expanded_views(device):
     q, k, cos, sin = random_inputs(device, (2, 5))
     assert_matches_reference(q.transpose(1, 2).contiguous().transpose(1, 2), k[:1].expand_as(k), cos, sin)

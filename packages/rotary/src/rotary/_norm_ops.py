@@ -86,8 +86,10 @@ def _gradients(
     return grad_x, _launch.norm_backward(x, weight, cos, sin, grad_out, grad_x, interleaved, eps)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.interleaved, ctx.eps = inputs
+    # Each output depends on its own input and weight alone.
+    ctx.mark_non_differentiable(*(out for index, out in enumerate(output) if not any(ctx.needs_input_grad[index:4:2])))
     ctx.save_for_backward(*tensors)
 
 
@@ -111,8 +113,9 @@ class _NormAndRotate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        _save(ctx, inputs, None)
-        return _forward(*inputs)
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
 
     backward = staticmethod(_backward)
 

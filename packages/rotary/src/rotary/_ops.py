@@ -129,8 +129,9 @@ def _in_place(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, int
         x.copy_(rotated)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, _, cos, sin, positions, *ctx.form, ctx.adjoint = inputs
+    ctx.mark_non_differentiable(*(out for index, out in enumerate(output) if not ctx.needs_input_grad[index]))
     ctx.save_for_backward(cos, sin, positions)
 
 
@@ -143,8 +144,9 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        _save(ctx, inputs, None)
-        return _forward(*inputs)
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
 
     backward = staticmethod(_backward)
 

@@ -32,7 +32,9 @@ def _half_row(SPEC: tl.constexpr) -> tl.tensor:
     pairs = tl.arange(0, SPEC.block_pairs).to(tl.int64)
     if SPEC.pairs % 8 != 0:
         # The second half is less aligned than the first. Moved equally wide, a and b stay in the same thread.
-        pairs = tl.max_contiguous(pairs, SPEC.pairs & -SPEC.pairs)
+        RUN: tl.constexpr = SPEC.pairs & -SPEC.pairs
+        # Without the second hint, Triton would take every run to be as aligned as the first.
+        pairs = tl.multiple_of(tl.max_contiguous(pairs, RUN), RUN)
     return pairs[None, :]
 
 
@@ -89,7 +91,7 @@ def load_table(
         pairs = tl.arange(0, SPEC.block_pairs).to(tl.int64)
         if SPEC.interleaved and SPEC.block_pairs > 4:
             # A thread's 16 bytes of input hold four pairs. A wider load here would have to be passed between threads.
-            pairs = tl.max_contiguous(pairs, 4)
+            pairs = tl.multiple_of(tl.max_contiguous(pairs, 4), 4)
         of_a = tl.load(rows + pairs[None, :] * strides[2], live & (pairs[None, :] < SPEC.pairs), 0.0).to(tl.float32)
         of_b = of_a
     else:
