@@ -19,11 +19,14 @@ def rows(columns: int, *choices: tuple[int, int, int, int, int]) -> list[_tuning
     ]
 
 
-DECODE_ROWS = rows(64, (64, 5, 3, 4, 256), (64, 7, 4, 4, 256), (64, 7, 4, 4, 128), (128, 5, 3, 2, 256))
-SINGLE_ROWS = rows(64, *[(64, 5, programs, 4, requests) for programs in (2, 3, 4) for requests in (1, 32)])
-TWO_QUERY_ROWS = rows(128, (64, 5, 3, 4, 64), (64, 5, 2, 4, 64), (64, 7, 3, 4, 64))
-FOUR_QUERY_ROWS = rows(256, (64, 5, 2, 4, 64), (64, 7, 2, 4, 256))
-PREFILL_ROWS = rows(256, *[(64, 5, programs, 8, requests) for programs in (2, 4, 6, 8) for requests in (1, 32)])
+DECODE_ROWS = rows(64, (64, 5, 3, 4, 256), (64, 7, 4, 4, 256), (64, 5, 4, 4, 128), (64, 0, 4, 4, 128))
+DECODE_ROWS += rows(64, (128, 0, 2, 2, 128), (128, 0, 3, 2, 128))
+SINGLE_ROWS = rows(64, *[(64, stages, programs, 4, 128) for stages in (0, 5) for programs in (2, 3, 4)])
+SINGLE_ROWS += rows(64, (128, 0, 2, 2, 128), (128, 0, 3, 2, 128), (256, 0, 1, 1, 128), (256, 0, 2, 1, 128))
+TWO_QUERY_ROWS = rows(128, (64, 5, 3, 4, 128), (64, 7, 3, 4, 128), (64, 0, 3, 4, 128), (128, 0, 2, 4, 128))
+FOUR_QUERY_ROWS = rows(256, (64, 7, 2, 4, 128), (64, 0, 2, 4, 128))
+PREFILL_ROWS = rows(256, *[(64, stages, programs, 8, 128) for stages in (0, 5) for programs in (2, 4, 8, 16)])
+PREFILL_ROWS += rows(128, (64, 0, 6, 8, 128), (128, 0, 4, 8, 128))
 
 
 def cases() -> list[Case]:
@@ -31,9 +34,12 @@ def cases() -> list[Case]:
     for workload, candidates in (
         (workloads.DECODE, DECODE_ROWS),
         (workloads.SHORT_DECODE, DECODE_ROWS),
+        (workloads.RAGGED, DECODE_ROWS),
         (workloads.SINGLE, SINGLE_ROWS),
         (workloads.TWO_QUERIES, TWO_QUERY_ROWS),
         (workloads.FOUR_QUERIES, FOUR_QUERY_ROWS),
+        (workloads.EIGHT_QUERIES, FOUR_QUERY_ROWS),
+        (workloads.MIXED, PREFILL_ROWS),
         (workloads.LONG_PREFILL, PREFILL_ROWS),
         (workloads.SQUARE_PREFILL, PREFILL_ROWS),
     ):

@@ -82,6 +82,13 @@ def test_any_shape_and_strides(device, shape):
     assert_quantized(quantize(x, backend="triton"), x)
 
 
+def test_sm89_rounds_by_itself(device, monkeypatch):
+    """Triton's own conversion rounds twice there."""
+    ada = device_info(device)._replace(vendor="nvidia", capability=(8, 9))
+    monkeypatch.setattr(_launch_quantize, "device_info", lambda _: ada)
+    assert _launch_quantize._storable(torch.empty(1, dtype=FP8, device=device)).dtype == torch.uint8
+
+
 def test_offsets_beyond_int32(device):
     k = spread_out(torch.randn(3, 32, device=device, dtype=torch.float16), 0)
     assert_quantized(quantize(k, backend="triton"), k)

@@ -103,3 +103,15 @@ def test_repeated_calls_see_new_tensors(make_batch, assert_matches_reference, tr
         raw = {"raw_k_seqlens": batch["k_seqlens"] * 2, "compress_ratio": 2}
         assert_matches_reference(batch, causal=True, trim_causal_tail=trim, **raw)
     assert len(_shortcuts.SHORTCUTS) == 2
+
+
+def test_autograd_notices_writes(device, backend):
+    chosen, scales = torch.zeros(1, 1, dtype=torch.int32, device=device), torch.ones(1, 16, device=device)
+    weight = torch.ones(16, device=device, requires_grad=True)
+    losses = weight.index_select(0, chosen[0]).sum(), (weight * scales).sum()
+    package.topk(torch.randn(1, 16, device=device), 1, out=chosen, backend=backend)
+    k_cache = torch.zeros(1, 16, 32, device=device).to(torch.float8_e4m3fn)
+    package.write_cache(torch.randn(1, 32, device=device), k_cache, scales, chosen[0].clone(), backend=backend)
+    for loss in losses:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()

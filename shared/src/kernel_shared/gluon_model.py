@@ -167,7 +167,7 @@ def _async_load(descriptor: Any, coordinates: list[Any], barrier: _Shared, targe
     barrier.data[0].copies.append(lambda: target.store(tile))
 
 
-def _matmul(left: Any, right: _Shared, accumulator: tl.tensor, *, use_acc: bool = True, is_async: bool) -> Any:
+def _matmul(left: Any, right: _Shared, accumulator: tl.tensor, *, use_acc: bool = True, is_async: bool = False) -> Any:
     def finish() -> tl.tensor:
         return tl.dot(
             left.load() if isinstance(left, _Shared) else left, right.load(), accumulator if use_acc else None

@@ -102,8 +102,8 @@ def check_selection(k: int, workspace_bytes: int, skip_short_rows: bool) -> None
 def check_workspace(workspace_bytes: int, row_bytes: int) -> None:
     if workspace_bytes < row_bytes:
         raise ValueError(
-            f"workspace_bytes must be at least {row_bytes}, which one row of max_k_seqlen scores takes, "
-            f"got {workspace_bytes}"
+            f"workspace_bytes must be at least {row_bytes}, for one row of max_k_seqlen scores and its partial "
+            f"results, got {workspace_bytes}"
         )
 
 

@@ -4,18 +4,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from . import _tuning
 from ._device import device_info, on_device
+from ._kernels import score as portable
+from ._kernels import stream
 from ._kernels.schedule import SETUP_STEPS
-from ._kernels.score import score_kernel
 from ._kernels.tails import fill_tails_kernel
 from ._shortcuts import Launch
 
 _NARROWEST_MATMUL = 16
 _TAIL_COLUMNS = 4096
 _LARGEST_INT32 = (1 << 31) - 1
+# Gluon is experimental, and changes between releases. On any other, the portable kernel runs.
+_KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
 
 
 class Progression(NamedTuple):
@@ -39,6 +43,26 @@ class Batch(NamedTuple):
     row_starts: Tensor | Progression = Progression(0)
     row_ends: Tensor | Progression = Progression(0)
     """If a tensor, each row's range of keys replaces the causal rule."""
+
+
+class Spec(NamedTuple):
+    """What the kernel is compiled for. A cache keeps its layout for life, and constant strides cost no instructions."""
+
+    heads: int
+    head_size: int
+    page_size: int
+    """0 for flat keys, without a page table."""
+    stride_key_page: int
+    stride_key: int
+    stride_feature: int
+    stride_scale_page: int
+    stride_scale: int
+    block_queries: int
+    block_heads: int
+    block_keys: int
+    block_requests: int
+    stages: int
+    split_sum: bool
 
 
 def score(
@@ -66,7 +90,6 @@ def score(
     device = device_info(q.device)
     if not device.has_fp8:
         q, k_cache = q.view(torch.uint8), k_cache.view(torch.uint8)
-    # A cache keeps its layout for life, and constant strides fold into the loop's load instructions.
     key_strides, scale_strides = k_cache.stride(), k_s_cache.stride()
     if batch.block_offset is None:
         table, pages, page_size, requests, max_pages = row_k_seqlens[None], 1, 0, 1, 1  # The table is never read.
@@ -86,12 +109,13 @@ def score(
     # The whole batch chooses the tile, so that a window of its rows gets the same bits.
     queries = min(batch.max_q_seqlen, all_rows) if batch.max_q_seqlen else -(-all_rows // max(requests, 1))
     block_heads = max(power_of_two(heads), _NARROWEST_MATMUL)
-    tiles = _tuning.select_tiles(device, queries * block_heads)
+    tiles = _tuning.select_tiles(device, queries * block_heads, _can_be_direct(k_cache, key_strides))
     block_queries = min(power_of_two(queries), max(tiles.columns // block_heads, 1))
     most_query_tiles = (rows + requests * (block_queries - 1)) // block_queries
     most_steps = most_query_tiles * (SETUP_STEPS.value + -(-width // tiles.keys))
     programs = min(device.multiprocessors * tiles.programs_per_multiprocessor, most_steps // tiles.fewest_steps + 1)
-    launch = Launch(score_kernel, programs, q.device, num_warps=tiles.warps, enable_fp_fusion=True)
+    kernel, *functions = _kernel_and_functions(tiles)
+    launch = Launch(kernel, programs, q.device, num_warps=tiles.warps, enable_fp_fusion=True)
     q_strides, weight_strides = q.stride(), q_s.stride()
     strides = (
         (stride_boundary, stride_length, stride_tokens, table.stride(1), stride_start, stride_end),
@@ -99,9 +123,9 @@ def score(
     )
     window = (rows, earlier_rows, all_rows - earlier_rows - rows, unscored)
     sizes = (width, requests, pages, max_pages, int(batch.causal), min(batch.compress_ratio, _LARGEST_INT32))
-    layout = (key_strides, scale_strides, heads, head_size, page_size)
+    layout = (heads, head_size, page_size, *key_strides, *scale_strides)
     tile = (block_queries, block_heads, tiles.keys, tiles.requests, tiles.stages, tiles.split_sum)
-    constants = (*window, *sizes, tiles.fewest_steps, *layout, *tile)
+    constants = (*window, *sizes, tiles.fewest_steps, Spec._make((*layout, *tile)), *functions)
 
     def repeat(
         q: Tensor, q_s: Tensor, cache: tuple[Tensor, Tensor], indices: tuple[Any, ...], *outputs: Tensor
@@ -123,6 +147,19 @@ def fill_tails(scores: Tensor, row_k_seqlens: Tensor, row_starts: Tensor | None 
         fill_tails_kernel[(rows * -(-width // _TAIL_COLUMNS),)](
             scores, *starts, row_k_seqlens, width, BLOCK_COLUMNS=_TAIL_COLUMNS, num_warps=4, enable_fp_fusion=False
         )
+
+
+def _can_be_direct(k_cache: Tensor, strides: tuple[int, ...]) -> bool:
+    aligned = strides[2] == 1 and (strides[0] | strides[1] | k_cache.data_ptr()) % 16 == 0
+    return _KNOWN_TRITON and aligned and k_cache.shape[2] in (64, 128) and k_cache.numel() > 0
+
+
+def _kernel_and_functions(tiles: _tuning.Tiles) -> tuple[Any, ...]:
+    if tiles.stages > 0:
+        return portable.score_kernel, stream.lanes, stream.stream
+    from ._kernels import stream_sm90
+
+    return stream_sm90.score_kernel, stream_sm90.lanes, stream_sm90.stream
 
 
 def _with_stride(indices: Tensor | Progression) -> tuple[Tensor | int, int]:

@@ -16,11 +16,11 @@ def quantize(x: Tensor, ue8m0: bool, values: Tensor, scales: Tensor) -> None:
     rows = scales.numel()
     if rows == 0:
         return
-    x = x.flatten(0, -3) if x.ndim >= 3 else x.view(-1, 1, x.shape[-1])
-    options = _tile_options(x.shape[2])
+    x = x.flatten(0, -4) if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
+    options = _tile_options(x.shape[3])
     with on_device(x.device):
         quantize_kernel[(-(-rows // options["BLOCK_ROWS"]),)](
-            x, x.stride(), _storable(values), scales, rows, x.shape[1], int(ue8m0), **options
+            x, x.stride(), _storable(values), scales, rows, x.shape[1], x.shape[2], int(ue8m0), **options
         )
 
 
@@ -50,4 +50,7 @@ def _tile_options(size: int) -> dict[str, Any]:
 
 
 def _storable(values: Tensor) -> Tensor:
-    return values if device_info(values.device).has_fp8 else values.view(torch.uint8)
+    device = device_info(values.device)
+    # On sm89, Triton converts by way of float16, and so rounds twice.
+    converts_exactly = device.has_fp8 and (device.vendor, device.capability) != ("nvidia", (8, 9))
+    return values if converts_exactly else values.view(torch.uint8)

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from . import _packed
 from ._dispatch import OP_NAMESPACE, is_traced
@@ -29,6 +30,7 @@ def _write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapp
     from . import _launch_quantize
 
     _launch_quantize.write_cache(k, *_packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
+    increment_version([k_cache] if k_s_cache is None else [k_cache, k_s_cache])
 
 
 def _empty_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:

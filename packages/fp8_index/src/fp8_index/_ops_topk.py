@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from . import _checks
 from ._dispatch import OP_NAMESPACE, is_traced
@@ -15,6 +16,7 @@ def topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> 
     elif out is None or _shares_storage(out, scores) or (lengths is not None and _shares_storage(out, lengths)):
         result = _topk(scores, k, lengths)
     else:
+        increment_version(out)  # An earlier operation may have saved it for its backward pass.
         return _topk_into(scores, lengths, out)
     return result if out is None else out.copy_(result)
 

@@ -18,26 +18,29 @@ def _quantize_rows(x: tl.tensor, ue8m0: tl.tensor) -> tuple[tl.tensor, tl.tensor
     return tl.div_rn(x, scale[:, None]), scale
 
 
-@triton.jit(do_not_specialize=["rows", "inner_rows", "ue8m0"])
+@triton.jit(do_not_specialize=["rows", "middle_rows", "inner_rows", "ue8m0"])
 def quantize_kernel(
     x: tl.tensor,
     strides: tl.tuple,
     values: tl.tensor,
     scales: tl.tensor,
     rows: tl.tensor,
+    middle_rows: tl.tensor,
     inner_rows: tl.tensor,
     ue8m0: tl.tensor,
     SIZE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    """x is `[rows / inner_rows, inner_rows, SIZE]`, and the outputs are contiguous."""
+    """x is `[any, middle_rows, inner_rows, SIZE]`, and the outputs are contiguous."""
     row = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     feature = tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :]
     live = (row < rows)[:, None] & (feature < SIZE)
     index = row.to(rows.dtype)  # Dividing in 64 bits is slow.
-    x += (index // inner_rows).to(tl.int64) * strides[0] + (index % inner_rows).to(tl.int64) * strides[1]
-    scaled, scale = _quantize_rows(tl.load(x[:, None] + feature * strides[2], live, 0.0).to(tl.float32), ue8m0)
+    x += (index % inner_rows).to(tl.int64) * strides[2]
+    index //= inner_rows
+    x += (index // middle_rows).to(tl.int64) * strides[0] + (index % middle_rows).to(tl.int64) * strides[1]
+    scaled, scale = _quantize_rows(tl.load(x[:, None] + feature * strides[3], live, 0.0).to(tl.float32), ue8m0)
     store_e4m3(values + row[:, None] * SIZE + feature, scaled, live)
     tl.store(scales + row, scale, row < rows)
 

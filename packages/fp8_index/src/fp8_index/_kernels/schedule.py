@@ -6,6 +6,7 @@ neither ragged lengths nor a generous output width leave programs idle.
 
 `batch` is (cu_seqlen_q, stride, k_seqlens, stride, requests, rows, width, earlier_rows). A launch may cover only a
 window of the batch's rows: the `rows` that follow the first `earlier_rows`. Rows are numbered within the window.
+`SPEC` is a `_launch.Spec`.
 """
 
 import triton
@@ -59,56 +60,65 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _survey(
-    batch: tl.tuple, request: tl.tensor, first_row: tl.tensor, BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr
+    batch: tl.tuple, request: tl.tensor, first_row: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the rows of each of these consecutive requests end, and how many steps each has."""
     starts, ends = load_boundary(batch, request), load_boundary(batch, request + 1)
-    _, tile_steps = load_keys_and_steps(batch, request, BLOCK_KEYS)
-    # With a running maximum, boundaries that go backwards cannot give one row to two requests.
-    starts = tl.associative_scan(tl.maximum(starts, first_row), 0, _larger)
+    _, tile_steps = load_keys_and_steps(batch, request, SPEC.block_keys)
+    starts = tl.maximum(starts, first_row)
+    if request.type.is_block():
+        # With a running maximum, boundaries that go backwards cannot give one row to two requests.
+        starts = tl.associative_scan(starts, 0, _larger)
     ends = tl.maximum(starts, ends)
-    return ends, tl.cdiv(ends - starts, BLOCK_QUERIES).to(tl.int64) * tile_steps
+    return ends, tl.cdiv(ends - starts, SPEC.block_queries).to(tl.int64) * tile_steps
 
 
 @triton.jit
-def measure_line(
-    batch: tl.tuple,
-    first_row: tl.tensor,
-    BLOCK_QUERIES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    BLOCK_REQUESTS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The number of steps in the batch, and where its rows end."""
-    _, _, _, _, requests, _, _, _ = batch
-    total = tl.full((), 0, tl.int64)
-    end_row = first_row
-    for first in tl.range(0, requests, BLOCK_REQUESTS, num_stages=1):
-        ends, steps = _survey(batch, first + tl.arange(0, BLOCK_REQUESTS), end_row, BLOCK_QUERIES, BLOCK_KEYS)
-        total += tl.sum(steps)
-        end_row = tl.max(ends)
-    return total, end_row
+def _own_stretch(total_steps: tl.tensor, fewest_steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Where on the line this program starts, and how many steps it takes."""
+    share = tl.maximum(tl.cdiv(total_steps, tl.num_programs(0)), fewest_steps)
+    position = tl.program_id(0) * share
+    return position, tl.maximum(tl.minimum(share, total_steps - position), 0).to(tl.int32)
 
 
 @triton.jit
-def locate_step(
-    batch: tl.tuple,
-    first_row: tl.tensor,
-    position: tl.tensor,
-    BLOCK_QUERIES: tl.constexpr,
-    BLOCK_KEYS: tl.constexpr,
-    BLOCK_REQUESTS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The request at `position` on the line, its first row, the query tile within it, and the step within that."""
+def _pass_requests(
+    ends: tl.tensor, steps: tl.tensor, request: tl.tensor, first_row: tl.tensor, position: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Move past those requests of a survey that end before `position`, which counts from the start of `request`."""
+    passed = tl.cumsum(steps, 0) <= position
+    request += tl.sum(passed.to(tl.int32), 0)
+    return request, tl.max(tl.where(passed, ends, first_row), 0), position - tl.sum(tl.where(passed, steps, 0), 0)
+
+
+@triton.jit
+def take_share(
+    batch: tl.tuple, first_row: tl.tensor, lanes: tl.tensor, fewest_steps: tl.tensor, SPEC: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Find this program's stretch of the line. `lanes` counts the requests that one survey reads.
+
+    Returns its number of steps, the request in which it starts, that request's first row, its position within the
+    request, and where the batch's rows end.
+    """
     _, _, _, _, requests, _, _, _ = batch
-    request = tl.full((), 0, tl.int32)
-    surveyed = tl.full((), 0, tl.int32)
-    while (request == surveyed) & (surveyed < requests):
-        ends, steps = _survey(batch, surveyed + tl.arange(0, BLOCK_REQUESTS), first_row, BLOCK_QUERIES, BLOCK_KEYS)
-        passed = tl.cumsum(steps, 0) <= position
-        request += tl.sum(passed.to(tl.int32))
-        position -= tl.sum(tl.where(passed, steps, 0))
-        first_row = tl.max(tl.where(passed, ends, first_row))
-        surveyed += BLOCK_REQUESTS
-    _, tile_steps = load_keys_and_steps(batch, request, BLOCK_KEYS)
-    tile = position // tile_steps
-    return request, first_row, tile.to(tl.int32), (position - tile * tile_steps).to(tl.int32)
+    SURVEYED: tl.constexpr = lanes.shape[0]
+    request = tl.cast(0, tl.int32)
+    if requests == 1:
+        # A survey would take a good part of such a call's few microseconds.
+        end_row, total_steps = _survey(batch, request, first_row, SPEC)
+        position, own_steps = _own_stretch(total_steps, fewest_steps)
+    else:
+        first_ends, first_steps = _survey(batch, lanes, first_row, SPEC)
+        end_row, total_steps = tl.max(first_ends, 0), tl.sum(first_steps, 0)
+        for first in tl.range(SURVEYED, requests, SURVEYED, num_stages=1):
+            ends, steps = _survey(batch, first + lanes, end_row, SPEC)
+            end_row, total_steps = tl.max(ends, 0), total_steps + tl.sum(steps, 0)
+        position, own_steps = _own_stretch(total_steps, fewest_steps)
+
+        request, first_row, position = _pass_requests(first_ends, first_steps, request, first_row, position)
+        surveyed = tl.cast(SURVEYED, tl.int32)
+        while (request == surveyed) & (surveyed < requests):
+            ends, steps = _survey(batch, surveyed + lanes, first_row, SPEC)
+            request, first_row, position = _pass_requests(ends, steps, request, first_row, position)
+            surveyed += SURVEYED
+    return own_steps, request, first_row, position, end_row

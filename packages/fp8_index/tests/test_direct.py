@@ -1,0 +1,62 @@
+"""The Hopper kernel whose keys bypass shared memory, forced onto small batches."""
+
+import pytest
+import torch
+
+from fp8_index import _tuning, fp8_index
+from fp8_index.integrations.deep_gemm import fp8_mqa_logits
+from kernel_shared import assert_close, device_info
+from kernel_shared.testing import scrambled
+
+
+@pytest.fixture(autouse=True)
+def chosen(device, monkeypatch):
+    """Collects whether each launch was direct."""
+    if device.type == "cuda" and not device_info(device).is_hopper:
+        pytest.skip("needs Hopper")
+    answers = []
+
+    def select(_device, _columns, can_be_direct):
+        answers.append(can_be_direct)
+        return _tuning.HOPPER_DIRECT_PREFILL if can_be_direct else _tuning.PORTABLE
+
+    monkeypatch.setattr(_tuning, "select_tiles", select)
+    return answers
+
+
+@pytest.mark.parametrize(
+    ("queries", "heads", "size", "page_size"),
+    [(1, 1, 64, 256), (2, 64, 128, 16), (9, 64, 128, 64), (11, 24, 64, 32), (19, 16, 128, 128), (3, 128, 128, 64)],
+)
+def test_sizes(make_batch, assert_matches_reference, chosen, queries, heads, size, page_size):
+    batch = make_batch((queries, 0, 1), (270, 9, 40), heads, size, page_size)
+    assert_matches_reference(batch, max_q_seqlen=queries, causal=True)
+    assert chosen == [True]
+
+
+@pytest.mark.parametrize("page_size", [16, 64])
+def test_bad_page_ids_and_a_short_table(make_batch, assert_matches_reference, chosen, page_size):
+    batch = make_batch((4,), (7 * page_size,), 64, 128, page_size)
+    batch["block_offset"] = batch["block_offset"][:, :6]
+    batch["block_offset"][0, 1:5] = torch.tensor([-1, len(batch["k_cache"]), 2**32, -(2**62)])
+    scores, _ = assert_matches_reference(batch, max_k_seqlen=7 * page_size)
+    assert scores[0].view(7, page_size).isneginf().all(1).tolist() == [False, True, True, True, True, False, True]
+    assert chosen == [True]
+
+
+def test_flat_keys(make_batch, device, chosen):
+    batch = make_batch((5,), (256,), 64, 128, 256)
+    page = batch["block_offset"][0, 0]
+    keys = batch["k_cache"][page, :150], batch["k_s_cache"][page, :150]
+    starts, ends = torch.tensor([[70, 70, 99, 130, 0], [150, 140, 100, 999, 3]], device=device)
+    arguments = batch["q"], keys, batch["q_s"], starts, ends
+    assert_close(fp8_mqa_logits(*arguments), fp8_mqa_logits(*arguments, backend="reference"), rms=2.0**-9)
+    assert chosen == [True]
+
+
+def test_caches_that_it_cannot_read_go_to_the_portable_kernel(make_batch, assert_matches_reference, chosen):
+    batch = make_batch((4,), (70,), 16, 64, 64)
+    assert_matches_reference(batch | {"k_cache": scrambled(batch["k_cache"])})
+    no_pool = batch | {name: batch[name][:0] for name in ("k_cache", "k_s_cache")}
+    assert fp8_index(**no_pool, backend="triton").isneginf().all()
+    assert chosen == [False, False]
