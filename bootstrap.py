@@ -9,7 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 REQUIREMENTS = ROOT / "requirements-dev.txt"
 OLDEST_PYTHON = (3, 11)
-SESSIONS = {"demo": ["demo"], "test": ["lint", "types", "all_tests"]}
+SESSIONS = {"setup": [], "demo": ["demo"], "test": ["lint", "types", "all_tests"]}
 # It marks a folder as this script's. It is empty during a set-up, and holds the requirements once they are installed.
 RECEIPT = "bootstrap-receipt.txt"
 
@@ -66,7 +66,7 @@ def main() -> int:
     parser.add_argument(
         "command",
         choices=list(SESSIONS),
-        help="demo: check and time each kernel; test: run the linter, the type checker and every test",
+        help="setup: only install; demo: check and time each kernel; test: run the linters and every test",
     )
     command = parser.parse_args().command
     check_platform()
@@ -76,6 +76,8 @@ def main() -> int:
         # A second run would mistake a set-up in progress for an interrupted one.
         fcntl.flock(lock, fcntl.LOCK_EX)
         python = set_up(ROOT / ".venv", REQUIREMENTS)
+    if not SESSIONS[command]:
+        return 0
     return subprocess.call([str(python), "-m", "nox", "--sessions", *SESSIONS[command]], cwd=ROOT)
 
 

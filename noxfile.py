@@ -7,9 +7,9 @@ import nox
 
 sys.path.insert(0, str(Path(__file__).resolve().parent))
 
-from ci import environment, layout
+from ci import environment, gpus, layout
 
-# Sessions use the Python that runs nox and install nothing, so they work offline, on the torch that is already there.
+# Sessions use the Python that runs nox and install nothing into it, so they work offline, on the torch that is there.
 nox.options.default_venv_backend = "none"
 nox.options.sessions = ["lint", "types", "tests"]
 
@@ -18,6 +18,10 @@ each_package = nox.parametrize("package", layout.PACKAGES, ids=layout.PACKAGES)
 
 def python(session: nox.Session, *arguments: str, hide_gpu: bool = False) -> None:
     session.run(sys.executable, *arguments, env=environment.variables(hide_gpu=hide_gpu))
+
+
+def gpu_tests(session: nox.Session, package: str, *arguments: str) -> None:
+    python(session, "-m", "ci.run_tests", "--suite", package, "--matching-gpu", "--", *arguments, *session.posargs)
 
 
 def benchmark_script(session: nox.Session, package: str, default: str) -> None:
@@ -52,7 +56,35 @@ def tests(session: nox.Session, suite: str) -> None:
 @each_package
 def gpu(session: nox.Session, package: str) -> None:
     """Test on the GPU that ci/gpus.py names for the package. Fails on any other."""
-    python(session, "-m", "ci.run_tests", "--suite", package, "--matching-gpu", "--", *session.posargs)
+    gpu_tests(session, package)
+
+
+@nox.session
+@each_package
+def quick(session: nox.Session, package: str) -> None:
+    """Run the few GPU tests that take under a minute, compiling included."""
+    gpu_tests(session, package, "-m", "quick")
+
+
+@nox.session
+@each_package
+def properties(session: nox.Session, package: str) -> None:
+    """Run 300 seeded random cases on the GPU."""
+    gpu_tests(session, package, "-k", "test_properties", "--cases", "300")
+
+
+@nox.session
+@each_package
+def memcheck(session: nox.Session, package: str) -> None:
+    """Run every kernel under compute-sanitizer, on random cases and on bad page ids, positions and lengths."""
+    python(session, "-m", "ci.memcheck", package, *session.posargs)
+
+
+@nox.session
+@each_package
+def pytorch(session: nox.Session, package: str) -> None:
+    """Check reruns bit for bit, CUDA graphs, side streams, opcheck and torch.compile on the GPU."""
+    gpu_tests(session, package, "-k", "test_pytorch")
 
 
 @nox.session
@@ -86,6 +118,34 @@ def demo(session: nox.Session) -> None:
 def compiles(session: nox.Session, package: str) -> None:
     """Compile typical calls for GPUs that need not be there. Takes their names, such as sm80 sm100."""
     python(session, "-m", "ci.compile_kernels", package, *session.posargs)
+
+
+@nox.session
+@nox.parametrize("triton", list(gpus.TRITONS.values()), ids=gpus.TRITONS)
+@each_package
+def every_row(session: nox.Session, package: str, triton: str) -> None:
+    """Compile every tile-table row for sm80 to sm100. Downloads that Triton into .nox, if it is not there yet."""
+    folder = layout.ROOT / ".nox" / f"triton-{triton}"
+    if not folder.exists():
+        partial = f"{folder}.partial"
+        python(session, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", partial, f"triton=={triton}")
+        Path(partial).rename(folder)
+    command = sys.executable, "-m", "ci.compile_kernels", package, "--every-row", *session.posargs
+    session.run(*command, env=environment.variables(first_path=folder))
+
+
+@nox.session
+def workflow(session: nox.Session) -> None:
+    """Check the GitHub workflow with actionlint, which must be on the PATH."""
+    session.run("actionlint", *session.posargs)
+
+
+@nox.session
+@each_package
+def vendor(session: nox.Session, package: str) -> None:
+    """Copy a kernel into another project, with its licence and commit. Takes the folder to create."""
+    folders = (str(Path(session.invoked_from, folder)) for folder in session.posargs)
+    python(session, "-m", "ci.vendor", package, *folders)
 
 
 @nox.session

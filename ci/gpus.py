@@ -1,4 +1,4 @@
-"""Which package is tested on which GPU."""
+"""Which package is tested on which GPU. Both the nox sessions and the GitHub workflow follow these tables."""
 
 from typing import NamedTuple
 
@@ -30,6 +30,10 @@ GPU_FOR = {
     "padded_attn": Requirement((8, 0), or_later=True),
     "rotary": Requirement((8, 0), or_later=True),
 }
+# The self-hosted runners, by label. A package is tested on each one that meets its requirement.
+RUNNERS = {"sm90": (9, 0)}
+# Every tile row is compiled with both of these.
+TRITONS = {"oldest": "3.6.0", "newest": "3.9.0"}
 
 
 def check_card(package: str, card: Card | None) -> None:

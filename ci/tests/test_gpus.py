@@ -1,5 +1,7 @@
 """A GPU session passes only on the card that the table names."""
 
+import json
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -7,9 +9,9 @@ from unittest import mock
 import pytest
 import torch
 
-from ci import run_tests
+from ci import matrix, run_tests
 from ci.gpus import GPU_FOR, Card, check_card
-from ci.layout import PACKAGES
+from ci.layout import PACKAGES, ROOT
 
 T4 = Card("Tesla T4", "nvidia", (7, 5))
 A100 = Card("NVIDIA A100", "nvidia", (8, 0))
@@ -65,3 +67,26 @@ def test_workers_fit_the_cards_memory(gibibytes, workers):
     card = SimpleNamespace(total_memory=gibibytes << 30)
     with mock.patch.multiple(torch.cuda, is_available=lambda: True, get_device_properties=lambda _: card):
         assert f"--maxprocesses={workers}" in run_tests.parallel_options()
+
+
+def test_a_new_runner_gets_the_packages_that_it_suits(monkeypatch):
+    monkeypatch.setattr(matrix, "RUNNERS", {"a100": (8, 0), "h100": (9, 0)})
+    jobs = {(job["package"], job["runner"]) for job in matrix.gpu_jobs()}
+    assert jobs == {(package, runner) for package in PACKAGES for runner in ("a100", "h100")} - {("fp8_index", "a100")}
+    monkeypatch.setattr(matrix, "RUNNERS", {"a100": (8, 0)})
+    with pytest.raises(SystemExit, match="fp8_index needs an NVIDIA GPU of sm90"):
+        matrix.gpu_jobs()
+
+
+def test_the_workflow_names_sessions_that_exist(run_python):
+    outputs = dict(line.split("=", 1) for line in run_python("-S", "-m", "ci.matrix").stdout.splitlines())
+    listed = run_python("-m", "nox", "--list").stdout
+    workflow = (ROOT / ".github/workflows/ci.yml").read_text()
+    for name, jobs in outputs.items():
+        steps = re.search(rf"^  {name}:\n((?:    .*\n)+)", workflow, re.MULTILINE)[1]
+        sessions = re.findall(r'"(\w+\(.*?\))"', steps)
+        assert sessions
+        for job in json.loads(jobs):
+            for session in sessions:
+                assert re.sub(r"\$\{\{ matrix\.(\w+) }}", r"{\1}", session).format(**job) + " ->" in listed
+    assert set(outputs) == {"gpu", "compiles"}
