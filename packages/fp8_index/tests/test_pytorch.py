@@ -91,7 +91,7 @@ def test_new_lengths_compile_only_a_few_tile_widths(make_batch, tmp_path):
             requests = 1 + tokens % 17
             batch = make_batch([tokens] * requests, [tokens] * requests, 64, 128, 64)
             fresh.fp8_index(**batch, max_k_seqlen=tokens, causal=tokens % 2 == 0)
-    assert 1 <= compiles.count("score_kernel") <= 4
+    assert 1 <= sum(name.startswith("score_kernel") for name in compiles) <= 4
     assert compiles.count("fill_tails_kernel") == 1
 
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from . import _tuning
 from ._device import device_info, on_device
-from ._kernels import score as portable
-from ._kernels import stream
 from ._kernels.schedule import SETUP_STEPS
+from ._kernels.stream import score_kernel
 from ._kernels.tails import fill_tails_kernel
 from ._shortcuts import Launch
 
@@ -114,8 +113,7 @@ def score(
     most_query_tiles = (rows + requests * (block_queries - 1)) // block_queries
     most_steps = most_query_tiles * (SETUP_STEPS.value + -(-width // tiles.keys))
     programs = min(device.multiprocessors * tiles.programs_per_multiprocessor, most_steps // tiles.fewest_steps + 1)
-    kernel, *functions = _kernel_and_functions(tiles)
-    launch = Launch(kernel, programs, q.device, num_warps=tiles.warps, enable_fp_fusion=True)
+    launch = Launch(_kernel(tiles), programs, q.device, num_warps=tiles.warps, enable_fp_fusion=True)
     q_strides, weight_strides = q.stride(), q_s.stride()
     strides = (
         (stride_boundary, stride_length, stride_tokens, table.stride(1), stride_start, stride_end),
@@ -125,7 +123,7 @@ def score(
     sizes = (width, requests, pages, max_pages, int(batch.causal), min(batch.compress_ratio, _LARGEST_INT32))
     layout = (heads, head_size, page_size, *key_strides, *scale_strides)
     tile = (block_queries, block_heads, tiles.keys, tiles.requests, tiles.stages, tiles.split_sum)
-    constants = (*window, *sizes, tiles.fewest_steps, Spec._make((*layout, *tile)), *functions)
+    constants = (*window, *sizes, tiles.fewest_steps, Spec._make((*layout, *tile)))
 
     def repeat(
         q: Tensor, q_s: Tensor, cache: tuple[Tensor, Tensor], indices: tuple[Any, ...], *outputs: Tensor
@@ -154,12 +152,12 @@ def _can_be_direct(k_cache: Tensor, strides: tuple[int, ...]) -> bool:
     return _KNOWN_TRITON and aligned and k_cache.shape[2] in (64, 128) and k_cache.numel() > 0
 
 
-def _kernel_and_functions(tiles: _tuning.Tiles) -> tuple[Any, ...]:
+def _kernel(tiles: _tuning.Tiles) -> Any:
     if tiles.stages > 0:
-        return portable.score_kernel, stream.lanes, stream.stream
-    from ._kernels import stream_sm90
+        return score_kernel
+    from ._kernels.stream_sm90 import score_kernel_sm90
 
-    return stream_sm90.score_kernel, stream_sm90.lanes, stream_sm90.stream
+    return score_kernel_sm90
 
 
 def _with_stride(indices: Tensor | Progression) -> tuple[Tensor | int, int]:

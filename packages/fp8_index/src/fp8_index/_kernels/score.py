@@ -10,6 +10,7 @@ import triton.language as tl
 
 from .schedule import SETUP_STEPS, count_rows_past_window, load_boundary, load_count, load_keys_and_steps, take_share
 
+# Triton specialises on whatever is inside a tuple, so the kernels take these one by one.
 UNSPECIALIZED = [
     "cu_seqlen_q",
     "k_seqlens",
@@ -48,31 +49,16 @@ def _zero_counts(row_k_seqlens: tl.tensor, first_row: tl.tensor, end_row: tl.ten
         tl.store(row_k_seqlens + row, 0, row < end_row)
 
 
-@triton.jit(do_not_specialize=UNSPECIALIZED)
-def score_kernel(
+@triton.jit
+def score_share(
     queries: tl.tuple,
     cache: tl.tuple,
-    cu_seqlen_q: tl.tensor,
-    k_seqlens: tl.tensor,
-    token_counts: tl.tensor,
-    block_offset: tl.tensor,
-    row_starts: tl.tensor,
-    row_ends: tl.tensor,
+    indices: tl.tuple,
     index_strides: tl.tuple,
     stride_table_request: tl.tensor,
-    scores: tl.tensor,
-    row_k_seqlens: tl.tensor,
-    rows: tl.tensor,
-    earlier_rows: tl.tensor,
-    later_rows: tl.tensor,
-    unscored: tl.tensor,
-    width: tl.tensor,
-    requests: tl.tensor,
-    pages: tl.tensor,
-    max_pages: tl.tensor,
-    causal: tl.tensor,
-    compress_ratio: tl.tensor,
-    fewest_steps: tl.tensor,
+    outputs: tl.tuple,
+    window: tl.tuple,
+    sizes: tl.tuple,
     SPEC: tl.constexpr,
     lanes: tl.constexpr,
     stream: tl.constexpr,
@@ -82,11 +68,15 @@ def score_kernel(
     A tile whose rows see at most `unscored` keys is skipped. If `row_ends` is a tensor, it and `row_starts` give each
     row's range of keys, in place of the causal rule.
 
-    `lanes` and `stream` come from `stream.py` or `stream_sm90.py`. `lanes(n)` counts to n. `stream` scores the rows
-    from `first_row` against a range of blocks of keys, and writes the first `stored` columns of each of `score_rows`.
+    The kernels in `stream.py` and `stream_sm90.py` give the last two. `lanes(n)` counts to n. `stream` scores the
+    rows from `first_row` against some blocks of keys, and writes the first `stored` columns of each of `score_rows`.
 
     `queries` is flat because Triton 3.6 loses a nested tuple's strides of 1 in this control flow.
     """
+    cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends = indices
+    scores, row_k_seqlens = outputs
+    rows, earlier_rows, later_rows, unscored = window
+    width, requests, pages, max_pages, causal, compress_ratio, fewest_steps = sizes
     batch = (cu_seqlen_q, index_strides[0], k_seqlens, index_strides[1], requests, rows, width, earlier_rows)
     visibility = (causal, token_counts, index_strides[2], compress_ratio)
     BLOCK_QUERIES: tl.constexpr = SPEC.block_queries

@@ -5,10 +5,11 @@ import triton.language as tl
 
 from .e4m3 import as_matmul_operand
 from .operands import load_pages, load_queries, load_weights, locate_keys
+from .score import UNSPECIALIZED, score_share
 
 
 @triton.jit
-def lanes(COUNT: tl.constexpr) -> tl.tensor:
+def _lanes(COUNT: tl.constexpr) -> tl.tensor:
     return tl.arange(0, COUNT)
 
 
@@ -34,7 +35,7 @@ def _sum_heads(terms: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def stream(
+def _stream(
     queries: tl.tuple,
     cache: tl.tuple,
     table: tl.tuple,
@@ -60,3 +61,38 @@ def stream(
         score = tl.where(in_pool[:, None], _sum_heads(terms, SPEC) * scale[:, None], float("-inf"))
         key = block * SPEC.block_keys + lane[:, None]
         tl.store(score_rows[None, :] + key, score, key < stored[None, :])
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def score_kernel(
+    queries: tl.tuple,
+    cache: tl.tuple,
+    cu_seqlen_q: tl.tensor,
+    k_seqlens: tl.tensor,
+    token_counts: tl.tensor,
+    block_offset: tl.tensor,
+    row_starts: tl.tensor,
+    row_ends: tl.tensor,
+    index_strides: tl.tuple,
+    stride_table_request: tl.tensor,
+    scores: tl.tensor,
+    row_k_seqlens: tl.tensor,
+    rows: tl.tensor,
+    earlier_rows: tl.tensor,
+    later_rows: tl.tensor,
+    unscored: tl.tensor,
+    width: tl.tensor,
+    requests: tl.tensor,
+    pages: tl.tensor,
+    max_pages: tl.tensor,
+    causal: tl.tensor,
+    compress_ratio: tl.tensor,
+    fewest_steps: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
+    outputs, window = (scores, row_k_seqlens), (rows, earlier_rows, later_rows, unscored)
+    sizes = (width, requests, pages, max_pages, causal, compress_ratio, fewest_steps)
+    score_share(
+        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, SPEC, _lanes, _stream
+    )

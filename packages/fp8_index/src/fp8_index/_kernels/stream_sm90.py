@@ -8,13 +8,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from . import score
 from .operands import load_pages, load_queries, load_weights, locate_keys
+from .score import UNSPECIALIZED, score_share
 
 # Later Triton releases renamed it.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-
-score_kernel = gluon.jit(score.score_kernel.fn, do_not_specialize=score.UNSPECIALIZED)
 
 
 @gluon.constexpr_function
@@ -43,7 +41,7 @@ def _lane_layout() -> gl.BlockedLayout:
 
 
 @gluon.jit
-def lanes(COUNT: gl.constexpr) -> gl.tensor:
+def _lanes(COUNT: gl.constexpr) -> gl.tensor:
     return gl.arange(0, COUNT, _lane_layout())
 
 
@@ -113,7 +111,7 @@ def _finish(
 
 
 @gluon.jit
-def stream(
+def _stream(
     queries: gl.tuple,
     cache: gl.tuple,
     table: gl.tuple,
@@ -156,3 +154,38 @@ def stream(
         _finish(dots, weights, scales, in_pool, block - 1, output, SPEC)
         dots, scales, in_pool = _multiply(next_k, held), next_scales, next_in_pool
     _finish(dots, weights, scales, in_pool, end_block - 1, output, SPEC)
+
+
+@gluon.jit(do_not_specialize=UNSPECIALIZED)
+def score_kernel_sm90(
+    queries: gl.tuple,
+    cache: gl.tuple,
+    cu_seqlen_q: gl.tensor,
+    k_seqlens: gl.tensor,
+    token_counts: gl.tensor,
+    block_offset: gl.tensor,
+    row_starts: gl.tensor,
+    row_ends: gl.tensor,
+    index_strides: gl.tuple,
+    stride_table_request: gl.tensor,
+    scores: gl.tensor,
+    row_k_seqlens: gl.tensor,
+    rows: gl.tensor,
+    earlier_rows: gl.tensor,
+    later_rows: gl.tensor,
+    unscored: gl.tensor,
+    width: gl.tensor,
+    requests: gl.tensor,
+    pages: gl.tensor,
+    max_pages: gl.tensor,
+    causal: gl.tensor,
+    compress_ratio: gl.tensor,
+    fewest_steps: gl.tensor,
+    SPEC: gl.constexpr,
+) -> None:
+    indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
+    outputs, window = (scores, row_k_seqlens), (rows, earlier_rows, later_rows, unscored)
+    sizes = (width, requests, pages, max_pages, causal, compress_ratio, fewest_steps)
+    score_share(
+        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, SPEC, _lanes, _stream
+    )
