@@ -9,6 +9,7 @@ import re
 import subprocess
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 from unittest import mock
@@ -16,6 +17,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
+from .barriers import unused_barriers
 from .copied._device import DeviceInfo
 from .sass import matmuls_with_unset_descriptors
 from .testing import forget_shortcuts
@@ -75,6 +77,12 @@ class _AbsentGpu:
         return object(), object(), registers, stack // 4, 1024
 
 
+def _check_barriers(*, metadata_group: dict[str, str], **_: object) -> None:
+    for name, path in metadata_group.items():
+        if name.endswith(".ttgir") and (unused := unused_barriers(Path(path).read_text())):
+            raise RuntimeError(f"{name} never uses the barriers {unused}; see barriers.py")
+
+
 @contextlib.contextmanager
 def compiling_for(gpu: str, package: ModuleType) -> Iterator[list[Usage]]:
     """Make `package`'s calls compile for `gpu`, a key of `GPUS`. Yields a list that gains each new kernel variant."""
@@ -87,7 +95,9 @@ def compiling_for(gpu: str, package: ModuleType) -> Iterator[list[Usage]]:
     with (
         mock.patch.object(device, "DeviceInfo", lambda *_, **__: GPUS[gpu]),
         mock.patch.object(dispatch, "_interpreting", lambda: True),
+        triton.knobs.compilation.scope(),
     ):
+        triton.knobs.compilation.listener = _check_barriers
         try:
             yield driver.usage
         finally:

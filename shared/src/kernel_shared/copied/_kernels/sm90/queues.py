@@ -23,9 +23,11 @@ class Queues(NamedTuple):
 @gluon.jit
 def make_queues(resident: gl.tuple, streamed: gl.tuple, SETUP: gl.constexpr) -> Queues:
     """Takes the descriptors of the resident tensors, and of the two streamed ones."""
-    rings: gl.tuple = (tile_ring(resident[0], 2 * SETUP.resident_stages, 1, 1),)
+    # Triton evaluates an annotated assignment twice, so a ring made in one would leave unused barriers.
+    ring = tile_ring(resident[0], 2 * SETUP.resident_stages, 1, 1)
+    rings: gl.tuple = (ring,)
     if len(resident) == 2:
-        rings = (rings[0], tile_ring(resident[1], 2 * SETUP.resident_stages, 1, 1))
+        rings = (ring, tile_ring(resident[1], 2 * SETUP.resident_stages, 1, 1))
     first = with_terms(tile_ring(streamed[0], SETUP.first_stages, 2, 2), SETUP.step)
     queues = Queues(job_channel(), rings, first, tile_ring(streamed[1], SETUP.second_stages, 1, 2))
     fence_async_shared()  # The barriers are about to be used by TMA.
