@@ -33,8 +33,8 @@ HOPPER_MEDIUM = Tiles(128, 64, 4, 5, 3, 4, True, 256)
 HOPPER_WIDE = Tiles(256, 64, 4, 5, 2, 4, True, 256)
 # Shares count the keys that the causal limit hides too, so they are uneven, and two rounds of them even out.
 HOPPER_PREFILL = Tiles(256, 64, 4, 5, 4, 8, True, 256)
-# The keys of a prefill come from L2, so one step in flight is enough.
-HOPPER_DIRECT_PREFILL = Tiles(256, 64, 4, 0, 4, 8, True, 128)
+# The keys of a prefill come from L2, so one step in flight is enough. Decoding is faster with the rows above.
+HOPPER_DIRECT_PREFILL = Tiles(256, 64, 4, 0, 8, 8, True, 128)
 # Fits 101,376 bytes of shared memory at 128 heads of 256, widened to float16.
 PORTABLE = Tiles(64, 32, 4, 3, 8, 4, False, 64)
 

@@ -35,15 +35,15 @@ class Row(NamedTuple):
 
 HOPPER = (
     Row(64, Tiles(16, 1, 4, 1), Tiles(16, 1, 64, 1)),
-    Row(256, Tiles(32, 1, 2, 1), Tiles(16, 1, 64, 1)),
-    Row(512, Tiles(24, 1, 2, 1), Tiles(12, 1, 64, 1)),
+    Row(256, Tiles(32, 1, 2, 1, fence=True), Tiles(16, 1, 64, 1, fence=True)),
+    Row(512, Tiles(24, 1, 2, 1), Tiles(12, 1, 128, 1)),
     Row(768, Tiles(24, 1, 8, 1), Tiles(12, 1, 64, 1)),
-    Row(LONGEST_HELD_ROW, Tiles(32, 1, 8, 1), Tiles(32, 1, 64, 1)),
+    Row(LONGEST_HELD_ROW, Tiles(32, 1, 16, 1), Tiles(32, 1, 64, 1)),
 )
 # Rows that start at odd offsets are moved one element at a time, which takes more registers per element.
 HOPPER_UNALIGNED = (
-    Row(256, Tiles(10, 1, 8, 1), Tiles(20, 1, 64, 1)),
-    Row(320, Tiles(10, 1, 8, 1), Tiles(40, 1, 64, 1)),
+    Row(256, Tiles(10, 1, 8, 1, prefetch=True), Tiles(20, 1, 64, 1)),
+    Row(320, Tiles(10, 1, 8, 1, prefetch=True, fence=True), Tiles(40, 1, 64, 1)),
     Row(LONGEST_HELD_ROW, Tiles(20, 1, 8, 1), Tiles(20, 1, 64, 1)),
 )
 # With one stage, shared memory holds little more than the warps' partial sums, so this fits any GPU.

@@ -23,8 +23,8 @@ class BackwardTiles(NamedTuple):
     """Each program leaves a share of the weight's gradient to be summed."""
 
 
-HOPPER: dict[Work, Tiles] = {"whole": Tiles(4096, 4, 4), "partial": Tiles(8192, 4, 4), "norm": Tiles(4096, 4, 4)}
-HOPPER_BACKWARD = BackwardTiles(4096, 4, 6)
+HOPPER: dict[Work, Tiles] = {"whole": Tiles(2048, 4, 4), "partial": Tiles(4096, 8, 4), "norm": Tiles(2048, 8, 2)}
+HOPPER_BACKWARD = BackwardTiles(2048, 2, 12)
 # The kernels use next to no shared memory, so these fit any GPU.
 PORTABLE = Tiles(4096, 4, 4)
 PORTABLE_BACKWARD = BackwardTiles(4096, 4, 4)
