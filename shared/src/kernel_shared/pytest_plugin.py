@@ -1,6 +1,7 @@
 """Runs the same tests on a GPU if there is one, and under Triton's interpreter if not.
 
-Markers: `gpu` for a test that needs a real GPU, such as one at full size. Fixtures: `device` and `backend`.
+Markers: `gpu` for a test that needs a real GPU, such as one at full size, and `quick` for the one-minute subset.
+Fixtures: `device`, `backend`, and `draws` for a property test.
 """
 
 import os
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 import pytest
 import torch
 
+from .draws import Draws
 from .testing import forget_shortcuts
 
 ON_GPU = torch.cuda.is_available()
@@ -18,10 +20,12 @@ os.environ["TRITON_INTERPRET"] = "0" if ON_GPU else "1"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than interpret, if there is no GPU")
+    parser.addoption("--cases", type=int, default=4, help="how many seeds each property test runs")
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "quick: part of the subset that takes under a minute on a GPU")
     config.addinivalue_line("filterwarnings", "ignore:.*deterministic.*:UserWarning")
     if ON_GPU:
         return
@@ -40,6 +44,11 @@ def pytest_report_header() -> str:
     return f"kernels run on: {where}; torch {torch.__version__}, Triton {triton.__version__}"
 
 
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "draws" in metafunc.fixturenames:
+        metafunc.parametrize("draws", range(metafunc.config.getoption("--cases")), indirect=True, ids="seed{}".format)
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if not ON_GPU and item.get_closest_marker("gpu"):
         pytest.skip("needs a GPU")
@@ -53,6 +62,11 @@ def device() -> torch.device:
 @pytest.fixture(params=["triton", "reference"])
 def backend(request: pytest.FixtureRequest) -> str:
     return request.param
+
+
+@pytest.fixture
+def draws(request: pytest.FixtureRequest) -> Draws:
+    return Draws(request.param)
 
 
 @pytest.fixture(autouse=True)

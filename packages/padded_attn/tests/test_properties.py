@@ -1,0 +1,37 @@
+"""Random shapes, strides, dtypes and masks, against the reference."""
+
+import torch
+
+from kernel_shared import device_info
+from kernel_shared.testing import force_family
+from padded_attn import _tuning
+
+SIZES = [(64, 64), (128, 128), (72, 72), (64, 128), (16, 40), (7, 7), (256, 256)]
+
+
+def random_mask(draws, device, batch, length):
+    positions = torch.arange(length, device=device)
+    rows = []
+    for _ in range(batch):
+        start, stop = sorted(draws.integer(0, length) for _ in range(2))
+        run, scattered = (positions >= start) & (positions < stop), torch.rand(length, device=device)
+        rows.append(draws.choice(run, ~run, positions < stop, positions >= start, scattered < 0.5, scattered < 0.02))
+    return torch.stack(rows)
+
+
+def test_attention(draws, device, make_inputs, check, monkeypatch):
+    if draws.form(False, True) and (device.type == "cpu" or device_info(device).is_hopper):
+        force_family("pipelined", _tuning, device, monkeypatch)
+    dtype, sizes = draws.form(torch.float16, torch.bfloat16, torch.bfloat16, torch.float32), draws.form(*SIZES)
+    heads, longest = draws.form((1, 1), (2, 2), (3, 1), (4, 2)), 1500 if device.type == "cuda" else 270
+    batch, keys = draws.integer(1, 3 if device.type == "cuda" else 2), draws.integer(1, longest)
+    queries = draws.choice(keys, keys, draws.integer(1, longest), draws.integer(1, 16))
+    if draws.form_number == 0:  # A decoding step, with enough keys to be split.
+        queries, keys = 1, keys + 512
+    inputs = draws.relaid(*make_inputs(batch, keys, heads, sizes, dtype, queries))
+    mask_dtype = draws.form(torch.bool, torch.bool, torch.int64)
+    masks = draws.relaid(*(random_mask(draws, device, batch, length).to(mask_dtype) for length in (keys, queries)))
+    key_mask, query_mask = (draws.form(mask, mask, None) for mask in masks)
+    options = {"causal": draws.choice(False, True), "scale": draws.choice(None, None, 0.05)}
+    # Where a query sees one key, dq and dk cancel to zero.
+    check(inputs, key_mask, torch.finfo(dtype).eps / 16 + 1e-6, query_mask=query_mask, **options)
