@@ -84,7 +84,7 @@ def memcheck(session: nox.Session, package: str) -> None:
 @each_package
 def pytorch(session: nox.Session, package: str) -> None:
     """Check reruns bit for bit, CUDA graphs, side streams, opcheck and torch.compile on the GPU."""
-    gpu_tests(session, package, "-k", "test_pytorch")
+    gpu_tests(session, package, "-k", "reruns or graph or side_stream or opcheck or compile")
 
 
 @nox.session
@@ -150,7 +150,7 @@ def vendor(session: nox.Session, package: str) -> None:
 
 @nox.session
 def report(session: nox.Session) -> None:
-    """Rewrite the tables of docs/performance.md from the saved benchmark results."""
+    """Rewrite the tables of docs/performance.md, and the chart, from the saved benchmark results."""
     python(session, "-m", "ci.report")
 
 

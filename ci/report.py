@@ -1,4 +1,4 @@
-"""Rewrites the tables of docs/performance.md from the saved benchmark results.
+"""Rewrites the tables of docs/performance.md, and the README's chart, from the saved benchmark results.
 
 A table lies between the comments `<!-- results: FOLDER REGEX -->` and `<!-- end -->`. It shows the workloads that match
 the optional REGEX, from every GPU's file in FOLDER.
@@ -8,6 +8,7 @@ import json
 import re
 from pathlib import Path
 
+from .chart import CHART, expected_chart
 from .layout import ROOT
 
 PAGE = ROOT / "docs" / "performance.md"
@@ -47,3 +48,4 @@ def expected_page() -> str:
 
 if __name__ == "__main__":
     PAGE.write_text(expected_page())
+    CHART.write_text(expected_chart())

@@ -1,11 +1,25 @@
 """The published tables show the saved results."""
 
+from xml.etree import ElementTree
+
+from ci import chart
 from ci.layout import ROOT
 from ci.report import PAGE, expected_page
 
 
 def test_tables_are_current():
     assert PAGE.read_text() == expected_page(), "Run `nox -s report`"
+
+
+def test_the_chart_is_current():
+    assert chart.CHART.read_text() == chart.expected_chart(), "Run `nox -s report`"
+
+
+def test_the_chart_shows_a_loss_left_of_even(monkeypatch):
+    monkeypatch.setattr(chart, "_peers", lambda _: {"a & b": [chart.Dot("T < 5", 0.5), chart.Dot("host time", 2.0)]})
+    loss, win, *_ = ElementTree.fromstring(chart.expected_chart()).findall("{*}circle")
+    assert float(loss.get("cx")) < chart._x(1) < float(win.get("cx"))
+    assert (loss[0].text, win.get("fill")) == ("T < 5: 0.50x", "none")
 
 
 def test_every_result_has_a_table():

@@ -66,6 +66,7 @@ def test_a_vendored_copy_runs_its_own_code(make_inputs, tmp_path, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.quick
 def test_graph_replay_sees_new_inputs_and_boundaries(device, make_inputs):
     inputs = make_inputs(keys=900, dtype=torch.bfloat16)
     cu_seqlens = torch.tensor([0, 100, 900], device=device)

@@ -108,6 +108,7 @@ def test_any_strides(make_inputs, check):
 
 
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.quick
 def test_views_of_a_fused_projection_and_transposed_heads(device, make_inputs, check):
     q, k, v = torch.randn(1, 270, 4, 64, device=device).half().split([2, 1, 1], 2)
     g = make_inputs(keys=270)[3]
@@ -148,6 +149,8 @@ def test_empty(make_inputs, check, shape):
 
 
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.reruns
+@pytest.mark.quick
 def test_inputs_are_unchanged_and_results_repeat(device, make_inputs):
     inputs = make_inputs(keys=2000 if device.type == "cuda" else 130, gates=(-0.2, 0))
     grad = torch.randn_like(inputs[0])

@@ -58,6 +58,4 @@ def cases() -> list[Case]:
 
 
 if __name__ == "__main__":
-    results = Path(__file__).parent / "results"
-    results.mkdir(exist_ok=True)
-    benchmark.main(cases(), results / "topk")
+    benchmark.main(cases(), Path(__file__).parent / "results" / "topk")

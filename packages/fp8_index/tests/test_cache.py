@@ -201,6 +201,7 @@ def test_compile_with_dynamic_shapes(device, packed):
 
 
 @pytest.mark.gpu
+@pytest.mark.quick
 def test_a_graph_sees_new_keys_and_slots(device):
     cache, k, slots = packed_cache(device), torch.zeros(5, 32, device=device), torch.full((5,), -1, device=device)
     graph, _ = testing.captured(partial(write_cache, k, *split_packed_cache(cache), slots))

@@ -96,6 +96,7 @@ def test_compile_with_dynamic_shapes(make_batch):
 
 
 @pytest.mark.gpu
+@pytest.mark.quick
 def test_a_graph_captured_without_work_sees_new_lengths(make_batch):
     batch = make_batch((1, 1, 1), (70_000, 3000, 100), **DEEPSEEK)
     lengths = batch["k_seqlens"].clone()

@@ -49,6 +49,7 @@ def test_the_reference_is_the_formula(make_batch, monkeypatch, causal, rows_at_o
         on_gpu((1024, 2048, 1024, 1), (2048, 4096, 1024, 128)),
     ],
 )
+@pytest.mark.quick
 def test_decode_and_prefill(make_batch, assert_matches_reference, q_lens, k_lens, causal):
     assert_matches_reference(make_batch(q_lens, k_lens, **DEEPSEEK), causal=causal)
 
@@ -65,6 +66,7 @@ def test_decode_and_prefill(make_batch, assert_matches_reference, q_lens, k_lens
     ],
     ids=["single", "ragged", "two queries", "speculative", "mixed"],
 )
+@pytest.mark.reruns
 def test_engine_batches(make_batch, assert_matches_reference, q_lens, k_lens):
     batch = make_batch(q_lens, k_lens, **DEEPSEEK)
     scores, _ = assert_matches_reference(batch, causal=True)

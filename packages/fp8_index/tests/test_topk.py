@@ -89,6 +89,7 @@ def test_hard_scores(device, small_chunks, kind, width, k):
         (3, 70_000, 20_000),
     ],
 )
+@pytest.mark.reruns
 def test_hard_scores_at_full_size(device, rows, width, k):
     for make in SCORES.values():
         with device:

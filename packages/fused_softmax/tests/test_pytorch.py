@@ -78,6 +78,7 @@ def test_row_lengths_share_few_tile_shapes():
 
 
 @pytest.mark.gpu
+@pytest.mark.quick
 def test_graph_replay_sees_new_inputs(device):
     x, mask, bias = inputs = random_inputs(device)
     graph, result = testing.captured(lambda: train_step(fused_softmax, *inputs))

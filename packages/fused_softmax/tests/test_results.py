@@ -70,6 +70,7 @@ def test_row_lengths(device, width):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shape", [(1, 67, 4, 256, 256), (2, 33, 4, 259, 259), (1, 1025, 8, 32, 32)])
+@pytest.mark.reruns
 def test_long_walks_are_right_and_repeatable(device, shape):
     x, mask, bias = alphafold_inputs(device, shape, torch.bfloat16)
     mask[:, 5] = False
@@ -125,6 +126,7 @@ def test_any_nonzero_mask_value_is_visible(device, backend, dtype, true):
 
 
 @pytest.mark.parametrize("size", [9, on_gpu(136)])
+@pytest.mark.quick
 def test_openfold_form(device, size):
     x = torch.randn(1, size, 2, size, size, device=device, dtype=torch.bfloat16)
     mask = random_mask(device, 1, size, size).transpose(1, 2)

@@ -89,6 +89,4 @@ def import_before_forking() -> None:
 
 if __name__ == "__main__":
     import_before_forking()
-    results = Path(__file__).parent / "results"
-    results.mkdir(exist_ok=True)
-    benchmark.main(cases(), results / "models")
+    benchmark.main(cases(), Path(__file__).parent / "results" / "models")

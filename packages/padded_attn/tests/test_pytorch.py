@@ -90,6 +90,7 @@ def test_a_vendored_copy_runs_its_own_code(masked_inputs, tmp_path, monkeypatch)
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.quick
 def test_graph_replay_sees_a_mask_edited_in_place(masked_inputs):
     inputs = masked_inputs(900, dtype=torch.bfloat16)
     graph, result = testing.captured(lambda: train_step(padded_attention, *inputs))

@@ -110,6 +110,7 @@ def test_any_strides(make_inputs, check):
 
 
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.quick
 def test_views_of_a_fused_projection_and_transposed_heads(device, check):
     q, k, v = torch.randn(1, 270, 4, 64, device=device).half().split([2, 1, 1], 2)
     check((q, k, v))
@@ -151,6 +152,8 @@ def test_empty(make_inputs, check, shape):
 
 
 @pytest.mark.usefixtures("kernels")
+@pytest.mark.reruns
+@pytest.mark.quick
 def test_inputs_are_unchanged_and_results_repeat(device, make_inputs):
     keys, reruns = (3000, 20) if device.type == "cuda" else (130, 1)
     inputs, mask = make_inputs(2, keys, (8, 2), dtype=torch.bfloat16), torch.rand(2, keys, device=device) > 0.005

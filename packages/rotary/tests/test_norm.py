@@ -46,6 +46,8 @@ def test_outputs_and_gradients(device, backend, size, width, complex_mode, dtype
 
 
 @pytest.mark.gpu
+@pytest.mark.reruns
+@pytest.mark.quick
 def test_full_size_repeats_its_bits(device):
     inputs = random_inputs(device, (1, 4099), (32, 8), 128, 128)
     check(inputs)

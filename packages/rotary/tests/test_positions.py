@@ -99,6 +99,7 @@ def test_compile_with_dynamic_shapes(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.quick
 def test_graph_replay_sees_new_positions(device):
     positions, qkv, cache = random_inputs(device)
     graph, _ = testing.captured(lambda: rotate_fused(positions, qkv, cache))

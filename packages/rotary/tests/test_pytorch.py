@@ -47,6 +47,22 @@ def test_an_output_needs_a_gradient_only_if_its_input_does(device, traced, with_
     assert torch.autograd.grad(q_out.sum(), q)[0].isfinite().all()
 
 
+@pytest.mark.reruns
+def test_reruns_give_the_same_bits(device):
+    tokens, reruns = (4096, 20) if device.type == "cuda" else (3, 1)
+    q, k, cos, sin = random_inputs(device, tokens)
+    positions = torch.randint(tokens, (2, tokens), device=device)
+
+    def run():
+        in_place = q.clone(), k.clone()
+        rotary.rotary_embedding(positions, *in_place, 32, cos[0])
+        return in_place, train_step(apply_rotary_pos_emb, q, k, cos, sin)
+
+    first = run()
+    for _ in range(reruns):
+        assert_same_bits(run(), first)
+
+
 def test_opcheck(device):
     q, k, cos, sin = random_inputs(device)
     results = torch.library.opcheck(

@@ -29,6 +29,7 @@ def assert_matches_reference(*inputs, **options):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("k_heads", [8, 4])
 @pytest.mark.parametrize("tokens", [19, pytest.param(16384, marks=pytest.mark.gpu)])
+@pytest.mark.quick
 def test_equals_the_eager_formula(device, backend, dtype, k_heads, tokens):
     q, k, cos, sin = random_inputs(device, (tokens,), (8, k_heads), 128, 128, dtype)
     cos, sin = cos[:, None], sin[:, None]

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,6 +16,8 @@ from .peers import PEER_DISTRIBUTIONS
 from .testing import peak_bytes
 
 OURS = "ours"
+Times: TypeAlias = dict[str, dict[str, float | None]]
+"""By workload, and then by contender."""
 
 
 def with_backward(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Callable[[], Any]:
@@ -49,37 +51,61 @@ def main(cases: Sequence[Case], results_folder: Path) -> None:
         "--only", default="", metavar="REGEX", help="time the cases whose 'workload: contender' matches"
     )
     parser.add_argument("--save", action="store_true", help=f"write the times to {results_folder.name}/<gpu>.json")
+    parser.add_argument("--compare", action="store_true", help="show each change from this GPU's saved results")
+    parser.add_argument("--compare-with", type=Path, metavar="FILE", help="the same, for any file of saved results")
     options = parser.parse_args()
     if options.save and options.only:
         parser.error("--save replaces the whole file, so it cannot be combined with --only")
-    cases = [case for case in cases if re.search(options.only, f"{case.workload}: {case.contender}")]
+    try:
+        cases = [case for case in cases if re.search(options.only, f"{case.workload}: {case.contender}")]
+    except re.error as error:
+        parser.error(f"--only must be a regular expression: {error}")
     if not cases:
         parser.error(f"no case matches {options.only!r}")
 
-    times: dict[str, dict[str, float | None]] = {}
+    saved = _load(options.compare_with) if options.compare_with else None
+    workloads = len({case.workload for case in cases})
+    times: Times = {}
     for case, time, difference, problem in measure(cases):
+        if options.compare and saved is None:  # Asking for the GPU's name any sooner would stop `measure` from forking.
+            saved = _load(_results_file(results_folder))
         if case.workload not in times:
-            print(case.workload)
+            print(f"[{len(times) + 1}/{workloads}] {case.workload}")
         row = times.setdefault(case.workload, {})
         row[case.contender] = None if time is None else float(f"{time:.4g}")
         line = problem if time is None else f"{time:9.4f}"
         if time and case.contender != OURS and (ours := row.get(OURS)):
             line += f"  {time / ours:6.2f}x ours"
+        if time and saved is not None:
+            before = saved.get(case.workload, {}).get(case.contender)
+            line += f"  {time / before - 1:+.1%} from the saved {before:g}" if before else "  not in the saved results"
         if difference:
             line += f"  (results differ by {difference:.1e})"
-        print(f"  {case.contender:28}{line}", flush=True)
+        print(f"  {case.contender:32}{line}", flush=True)
 
     if any(row.get(OURS, 0) is None for row in times.values()):
         raise SystemExit("The kernel failed on a workload.")
     if options.save:
-        _save(times, results_folder)
+        _save(times, _results_file(results_folder))
 
 
-def _save(times: dict[str, dict[str, float | None]], folder: Path) -> None:
-    gpu = torch.cuda.get_device_name()
+def _results_file(folder: Path) -> Path:
+    return folder / f"{re.sub(r'[^a-z0-9]+', '-', torch.cuda.get_device_name().lower())}.json"
+
+
+def _load(file: Path) -> Times:
+    try:
+        return {workload: dict(row) for workload, row in json.loads(file.read_text())["times"].items()}
+    except OSError as error:
+        raise SystemExit(f"There is nothing to compare with: {error}") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise SystemExit(f"{file} was not written by --save.") from None
+
+
+def _save(times: Times, file: Path) -> None:
     installed = {re.sub(r"[_.]", "-", each.name.lower()): each.version for each in importlib.metadata.distributions()}
     versions = {name: installed[name] for name in ("torch", "triton", *PEER_DISTRIBUTIONS) if name in installed}
-    folder.mkdir(exist_ok=True)
-    path = folder / f"{re.sub(r'[^a-z0-9]+', '-', gpu.lower())}.json"
-    path.write_text(json.dumps({"gpu": gpu, "versions": versions, "times": times}, indent=1) + "\n")
-    print(f"Saved {path}")
+    results = {"gpu": torch.cuda.get_device_name(), "versions": versions, "times": times}
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"Saved {file}")

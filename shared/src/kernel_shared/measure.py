@@ -16,6 +16,7 @@ from .testing import forget_shortcuts
 from .timing import gpu_ms
 
 _MOST_PROCESSES = 16
+_SECONDS_BETWEEN_REPORTS = 10
 _BYTES_PER_PROCESS = 4 << 30
 
 
@@ -101,4 +102,7 @@ def _compile_in_parallel(cases: Sequence[Case]) -> None:
     for worker in workers:
         worker.start()
     for worker in workers:
-        worker.join()
+        while worker.is_alive():
+            worker.join(_SECONDS_BETWEEN_REPORTS)
+            if worker.is_alive():
+                print(f"  {min(next_case.value, len(cases))} of {len(cases)} started", file=sys.stderr, flush=True)

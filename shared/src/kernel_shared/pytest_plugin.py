@@ -1,7 +1,7 @@
 """Runs the same tests on a GPU if there is one, and under Triton's interpreter if not.
 
-Markers: `gpu` for a test that needs a real GPU, such as one at full size, and `quick` for the one-minute subset.
-Fixtures: `device`, `backend`, and `draws` for a property test.
+Markers: `gpu` for a test that needs a real GPU, such as one at full size. `quick` and `reruns` put a test in the
+nox sessions `quick` and `pytorch`. Fixtures: `device`, `backend`, and `draws` for a property test.
 """
 
 import os
@@ -26,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "quick: part of the subset that takes under a minute on a GPU")
+    config.addinivalue_line("markers", "reruns: compares 20 runs on a GPU bit for bit")
     config.addinivalue_line("filterwarnings", "ignore:.*deterministic.*:UserWarning")
     if ON_GPU:
         return
