@@ -1,4 +1,4 @@
-"""Draws bandwidth against row length from a file that `widths.py --save` wrote. It needs matplotlib, but no GPU."""
+"""Draws bandwidth against row length from a file that `bench_widths.py --save` wrote. It needs matplotlib."""
 
 import argparse
 import json
@@ -57,7 +57,7 @@ def main() -> None:
     except OSError as error:
         parser.error(str(error))
     except (KeyError, TypeError, json.JSONDecodeError):
-        parser.error(f"{options.results} was not written by `widths.py --save`")
+        parser.error(f"{options.results} was not written by `bench_widths.py --save`")
     print(f"Saved {target}")
 
 

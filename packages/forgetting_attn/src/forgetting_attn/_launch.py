@@ -1,52 +1,20 @@
-"""Grids and launches of the forward and backward passes."""
+"""Grids and launches of the forward pass."""
 
 import math
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import _pipelines, _tuning, _workspace
 from ._device import on_device
-from ._kernels.backward_keys import grad_keys_kernel
-from ._kernels.backward_queries import grad_queries_kernel
-from ._kernels.blocks import ROW_FIELDS, SUMMARY_FIELDS
+from ._kernels.blocks import SUMMARY_FIELDS
 from ._kernels.forward import forward_kernel
-from ._kernels.gates import grad_gates_kernel, sum_gates_kernel
+from ._kernels.gates import sum_gates_kernel
 from ._kernels.prune import bound_logits_kernel, prune_kernel
-from ._pipelines import LAUNCH_OPTIONS, Pipeline, Setup
+from ._pipelines import LAUNCH_OPTIONS, Pipeline
+from ._problem import GATE_HEADS, Problem, describe, launch_options, query_blocks
 from ._views import ceil_div, descriptors, heads_per_wave, make_spec, view
 from ._workspace import BLOCK
-
-_GATE_HEADS = 4
-"""Heads that one program of the gate kernels takes."""
-
-
-class _Problem(NamedTuple):
-    """The sizes that every attention kernel takes, in the order of their parameters."""
-
-    batch_heads: int
-    heads: int
-    group: int
-    slots: int
-    first_query: int
-    window: int
-    scale: float
-
-
-def _describe(q: Tensor, k: Tensor, plan: Tensor, scale: float, window_size: int | None) -> _Problem:
-    batch, queries, heads, _ = q.shape
-    keys = k.shape[1]
-    window = keys if window_size is None else min(window_size, keys)
-    return _Problem(batch * heads, heads, heads // k.shape[2], plan.shape[1], keys - queries, window, scale)
-
-
-def _options(tiles: _tuning.Tiles) -> dict[str, Any]:
-    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
-
-
-def _query_blocks(problem: _Problem) -> int:
-    return problem.batch_heads * (problem.slots - problem.first_query // BLOCK)
 
 
 def forward(
@@ -63,12 +31,12 @@ def forward(
     out, sums, plan = _workspace.allocate(q, v, cu_seqlens, seq_start)
     if out.numel() == 0:
         return out, sums, plan
-    problem = _describe(q, k, plan, scale, window_size)
+    problem = describe(q, k, plan, scale, window_size)
     row = _tuning.select_forward(_pipelines.shape_of(q, k, v))
-    blocks = _query_blocks(problem)
+    blocks = query_blocks(problem)
     arguments = (sums, plan, *problem, heads_per_wave(k, v) * problem.group)
     with on_device(q.device):
-        _prepare(q, k, g, cu_seqlens, seq_start, sums, plan, problem, prune_tol)
+        prepare(q, k, g, cu_seqlens, seq_start, sums, plan, problem, prune_tol)
         if isinstance(row, Pipeline):
             from ._kernels.by_queries_sm90 import forward_kernel_sm90
 
@@ -84,12 +52,12 @@ def forward(
                 *arguments,
                 make_spec(row.queries, row.keys, k, v, q, out),
                 row.optimistic and q.dtype == torch.bfloat16,
-                **_options(row),
+                **launch_options(row),
             )
     return out, sums, plan
 
 
-def _prepare(
+def prepare(
     q: Tensor,
     k: Tensor,
     g: Tensor,
@@ -97,7 +65,7 @@ def _prepare(
     seq_start: Tensor | None,
     sums: Tensor,
     plan: Tensor,
-    problem: _Problem,
+    problem: Problem,
     prune_tol: float,
 ) -> None:
     """Fill in the gate sums and the plan."""
@@ -111,7 +79,7 @@ def _prepare(
         boundaries, boundary_strides, count = seq_start, (seq_start.stride(0), 0), 1
     else:
         boundaries, boundary_strides, count = None, (0, 0), 0
-    sum_gates_kernel[(batch * problem.slots * ceil_div(heads, _GATE_HEADS),)](
+    sum_gates_kernel[(batch * problem.slots * ceil_div(heads, GATE_HEADS),)](
         (g, g.stride()),
         boundaries,
         boundary_strides,
@@ -123,7 +91,7 @@ def _prepare(
         heads,
         problem.slots,
         PACKED=cu_seqlens is not None,
-        BLOCK_HEADS=_GATE_HEADS,
+        BLOCK_HEADS=GATE_HEADS,
         enable_fp_fusion=False,
     )
     if prunes:
@@ -143,118 +111,3 @@ def _prepare(
             enable_fp_fusion=True,
         )
         prune_kernel[grid](plan, summary, problem.slots, problem.window, log_tol, num_warps=1, enable_fp_fusion=True)
-
-
-def backward(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    out: Tensor,
-    sums: Tensor,
-    plan: Tensor,
-    scale: float,
-    window_size: int | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    grad_q, grad_k, grad_v, grad_g = _workspace.allocate_grads(q, k, v, g)
-    if out.numel() == 0:
-        return grad_q, grad_k.zero_(), grad_v.zero_(), grad_g.zero_()
-    if grad_out.stride(3) != 1:  # As from `out.sum()`. Each tile is read many times, and could not be vectorised.
-        grad_out = grad_out.contiguous()
-    # The forward pass made these, but a saved-tensor hook may hand them back in another layout.
-    out, sums, plan = out.contiguous(), sums.contiguous(), plan.contiguous()
-    problem, shape = _describe(q, k, plan, scale, window_size), _pipelines.shape_of(q, k, v, grad_out)
-    rows = sums.new_empty((problem.batch_heads, ROW_FIELDS.value, problem.slots * BLOCK))
-    with on_device(q.device):
-        _grad_queries(_tuning.select_grad_queries(shape), problem, q, k, v, out, grad_out, grad_q, (sums, plan, rows))
-        row = _tuning.select_grad_keys(shape)
-        tile_balance = _grad_keys(row, problem, q, k, v, grad_out, grad_k, grad_v, (sums, plan, rows))
-        grad_gates_kernel[(q.shape[0] * problem.slots * ceil_div(problem.heads, _GATE_HEADS),)](
-            (g, g.stride()),
-            (grad_g, grad_g.stride()),
-            plan,
-            rows,
-            tile_balance,
-            problem.heads,
-            problem.slots,
-            TILES_PER_BLOCK=tile_balance.shape[2],
-            BLOCK_HEADS=_GATE_HEADS,
-            enable_fp_fusion=False,
-        )
-    return grad_q, grad_k, grad_v, grad_g
-
-
-def _grad_queries(
-    row: _tuning.Tiles | Pipeline,
-    problem: _Problem,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    grad_out: Tensor,
-    grad_q: Tensor,
-    workspace: tuple[Tensor, Tensor, Tensor],
-) -> None:
-    arguments = (*workspace, *problem, heads_per_wave(k, v) * problem.group)
-    if isinstance(row, Pipeline):
-        from ._kernels.by_queries_sm90 import grad_queries_kernel_sm90
-
-        grad_queries_kernel_sm90[_pipelines.grid(q, _query_blocks(problem))](
-            *_pipelines.resident_descriptors(q, grad_out),
-            *_pipelines.streamed_descriptors(row.step, k, v),
-            *map(view, (out, grad_q)),
-            _pipelines.new_schedule(q),
-            *arguments,
-            make_spec(BLOCK, row.step, k, v, out, grad_q),
-            Setup(*row, gated=True),
-            **LAUNCH_OPTIONS,
-        )
-    else:
-        grad_queries_kernel[(_query_blocks(problem) * (BLOCK // row.queries),)](
-            *map(view, (q, k, v, out, grad_out, grad_q)),
-            *descriptors(row.tma, row.keys, k, v),
-            *arguments,
-            make_spec(row.queries, row.keys, k, v, q, out, grad_out, grad_q),
-            **_options(row),
-        )
-
-
-def _grad_keys(
-    row: _tuning.Tiles | Pipeline,
-    problem: _Problem,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    grad_out: Tensor,
-    grad_k: Tensor,
-    grad_v: Tensor,
-    workspace: tuple[Tensor, Tensor, Tensor],
-) -> Tensor:
-    """Returns each tile's sum of BALANCE, `[batch x head, slot, tile]`."""
-    tiles_per_block = 2 if isinstance(row, Pipeline) else BLOCK // row.keys
-    tile_balance = q.new_empty((problem.batch_heads, problem.slots, tiles_per_block), dtype=torch.float32)
-    blocks = problem.batch_heads // problem.group * problem.slots
-    arguments = (*workspace, tile_balance, *problem, ceil_div(heads_per_wave(q, grad_out), problem.group))
-    if isinstance(row, Pipeline):
-        from ._kernels.by_keys_sm90 import grad_keys_kernel_sm90
-
-        grad_keys_kernel_sm90[_pipelines.grid(q, blocks)](
-            *_pipelines.resident_descriptors(k, v),
-            *_pipelines.streamed_descriptors(row.step, q, grad_out),
-            *map(view, (grad_k, grad_v)),
-            _pipelines.new_schedule(q),
-            *arguments,
-            make_spec(row.step, BLOCK, grad_k, grad_v),
-            Setup(*row, gated=True),
-            **LAUNCH_OPTIONS,
-        )
-    else:
-        grad_keys_kernel[(blocks * tiles_per_block,)](
-            *map(view, (q, k, v, grad_out, grad_k, grad_v)),
-            *descriptors(row.tma, row.queries, q, grad_out),
-            *arguments,
-            make_spec(row.queries, row.keys, k, v, q, grad_out, grad_k, grad_v),
-            **_options(row),
-        )
-    return tile_balance

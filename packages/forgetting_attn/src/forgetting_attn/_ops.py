@@ -56,9 +56,9 @@ def _gradients(
     scale: float,
     window_size: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    from . import _launch
+    from . import _launch_backward
 
-    return _launch.backward(grad_out, q, k, v, g, out, sums, plan, float(scale), window_size)
+    return _launch_backward.backward(grad_out, q, k, v, g, out, sums, plan, float(scale), window_size)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:

@@ -33,15 +33,15 @@ def _count(
     window_size: int | None,
     prune_tol: float,
 ) -> Tensor:
-    from . import _launch
+    from . import _launch, _problem
 
     batch, _, heads, _ = q.shape
     if q.numel() == 0:
         return q.new_zeros((batch, heads), dtype=torch.float32)
     _, sums, plan = _workspace.allocate(q, k[..., :0], cu_seqlens, seq_start)
-    problem = _launch._describe(q, k, plan, float(scale), window_size)
+    problem = _problem.describe(q, k, plan, float(scale), window_size)
     with on_device(q.device):
-        _launch._prepare(q, k, g, cu_seqlens, seq_start, sums, plan, problem, prune_tol)
+        _launch.prepare(q, k, g, cu_seqlens, seq_start, sums, plan, problem, prune_tol)
 
     origin, length, number, real, first_kept, _ = plan.unbind(2)
     start = number * BLOCK

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from . import _checks, _decode_ops, _ops, _pruned_share, reference
+from . import _checks, _ops, _ops_decode, _pruned_share, reference
 from ._arguments import KERNEL_FLOATS, check_tensor
 from ._dispatch import Backend, uses_triton
 from ._heads import autocast, resolve_scale
@@ -84,7 +84,7 @@ def forgetting_attn_decode(
     if not uses_triton(backend, q.device):
         return reference.forgetting_attn_decode(*tensors, scale, window_size=window_size, seq_start=seq_start)
     check_tensor("q", q, KERNEL_FLOATS)
-    return _decode_ops.decode(*tensors, seq_start, resolve_scale(scale, q), window_size)
+    return _ops_decode.decode(*tensors, seq_start, resolve_scale(scale, q), window_size)
 
 
 def pruned_share(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _checks
 from ._heads import autocast, resolve_scale, without_autocast
-from ._pruning_reference import count_tiles
+from ._reference_pruning import count_tiles
 
 __all__ = ["forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share"]
 

@@ -4,7 +4,7 @@ from typing import overload
 
 from torch import Tensor
 
-from . import _checks, _norm_ops, _ops, reference
+from . import _checks, _ops, _ops_norm, reference
 from ._dispatch import Backend, uses_triton
 from ._form import Form
 from ._shortcuts import SHORTCUTS, shortcut_key
@@ -173,4 +173,4 @@ def rms_norm_rotary(
         return reference.rms_norm_rotary(q, k, q_weight, k_weight, cos, sin, eps, complex_mode=complex_mode)
     _checks.check_norm_kernel_limits(q, q_weight, k_weight, cos, sin)
     cos, sin = _checks.as_batched(cos, q), _checks.as_batched(sin, q)
-    return _norm_ops.norm_and_rotate(q, k, q_weight, k_weight, cos, sin, complex_mode, eps, key)
+    return _ops_norm.norm_and_rotate(q, k, q_weight, k_weight, cos, sin, complex_mode, eps, key)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import _decode_tuning
+from . import _tuning_decode
 from ._device import device_info, on_device
 from ._kernels.decode import STATISTICS, combine_kernel, split_kernel
 from ._kernels.decode_splits import COHORT
@@ -31,7 +31,7 @@ def decode(
     if out.numel() == 0 or capacity == 0:
         return out.zero_()
     device = device_info(q.device)
-    tiles = _decode_tuning.select(device, q.dtype, padded_width(max(key_size, value_size)))
+    tiles = _tuning_decode.select(device, q.dtype, padded_width(max(key_size, value_size)))
     group = heads // key_heads
     rows = min(max(1 << (group - 1).bit_length(), tiles.fewest_rows), _MOST_ROWS)
     head_blocks = key_heads * ceil_div(group, rows)

@@ -31,9 +31,9 @@ def _decode(
     scale: float,
     window_size: int | None,
 ) -> Tensor:
-    from . import _decode_launch
+    from . import _launch_decode
 
-    return _decode_launch.decode(q, k, v, g, cache_seqlens, seq_start, float(scale), window_size)
+    return _launch_decode.decode(q, k, v, g, cache_seqlens, seq_start, float(scale), window_size)
 
 
 _decode_op = torch.library.custom_op(f"{OP_NAMESPACE}::decode", _decode, mutates_args=())
