@@ -16,11 +16,13 @@ _OURS = "ours"
 _BLOCK = re.compile(r"(<!-- results: (\S+) ?(.*?) -->\n)(?s:.*?)(<!-- end -->)")
 
 
-def _cell(times: dict[str, float | None], contender: str) -> str:
+def _cell(workload: str, times: dict[str, float | None], contender: str) -> str:
     time, ours = times.get(contender), times.get(_OURS)
     if time is None:
         return "not run" if contender in times else ""
-    return f"{time:g}" if contender == _OURS or not ours else f"{time:g} ({time / ours:.2f}x)"
+    if contender == _OURS or not ours:
+        return f"{time:g}"
+    return f"{time:g} ({ours / time if workload.endswith('/s') else time / ours:.2f}x)"
 
 
 def _table(file: Path, pattern: str) -> str:
@@ -30,7 +32,7 @@ def _table(file: Path, pattern: str) -> str:
         raise SystemExit(f"No workload of {file.relative_to(ROOT)} matches {pattern!r}.")
     contenders = list(dict.fromkeys(contender for times in rows.values() for contender in times))
     lines = [[results["gpu"], *contenders], ["---"] * (1 + len(contenders))]
-    lines += [[workload, *(_cell(times, contender) for contender in contenders)] for workload, times in rows.items()]
+    lines += [[name, *(_cell(name, times, contender) for contender in contenders)] for name, times in rows.items()]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
