@@ -302,6 +302,17 @@ def test_every_tile_row(device, monkeypatch, row, width):
     assert_matches_reference(*alphafold_inputs(device, (1, 5, 1, 6, width), torch.bfloat16))
 
 
+@pytest.mark.parametrize("width", [16400, 16401])
+def test_the_rows_for_the_longest_rows(device, width):
+    assert_matches_reference(*alphafold_inputs(device, (1, 2, 1, 1, width), torch.bfloat16))
+
+
+@pytest.mark.parametrize("width", [5, 17, 33, 47])
+def test_narrow_chunks(device, monkeypatch, width):
+    monkeypatch.setattr(_tuning, "select_tiles", lambda *_: _tuning.Tiles(10, 1, 3, 1, narrowest_chunk=2))
+    assert_matches_reference(*alphafold_inputs(device, (1, 5, 1, 6, width), torch.bfloat16))
+
+
 @pytest.mark.usefixtures("full_walks")
 @pytest.mark.parametrize(
     "tiles",

@@ -49,6 +49,7 @@ LARGE = [
     Workload(32768, 12, 12, 64),
 ]
 PARTIAL = [Workload(16384, 16, 2, 256, rotated=64), Workload(16384, 32, 32, 80, rotated=20)]
+POSITIONS = LARGE[0]._replace(layout="fused QKV", call="positions")
 FORMS = [
     *PARTIAL,
     Workload(16384, 16, 4, 512),
@@ -57,7 +58,7 @@ FORMS = [
     LARGE[0]._replace(layout="heads first"),
     LARGE[0]._replace(call="in place"),
     LARGE[0]._replace(call="backward"),
-    LARGE[0]._replace(layout="fused QKV", call="positions"),
+    POSITIONS,
 ]
 NORM = LARGE[0]._replace(call="norm")
 NORM_BACKWARD = LARGE[0]._replace(call="norm backward")

@@ -96,7 +96,11 @@ def test_repeated_inference(device, with_keys):
 
 @pytest.mark.parametrize(
     ("tiles", "backward"),
-    [(_tuning.HOPPER["norm"], _tuning.HOPPER_BACKWARD), (_tuning.PORTABLE, _tuning.PORTABLE_BACKWARD)],
+    [
+        (_tuning.HOPPER["norm"], _tuning.HOPPER_BACKWARD),
+        (_tuning.PORTABLE._replace(fence=True), _tuning.PORTABLE_BACKWARD),
+        (_tuning.PORTABLE, _tuning.PORTABLE_BACKWARD),
+    ],
 )
 def test_every_tile_row(device, monkeypatch, tiles, backward):
     monkeypatch.setattr(_tuning, "select_tiles", lambda *_: tiles)

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from ._device import DeviceInfo
-from ._tuning import LONGEST_HELD_ROW, STREAMED_BLOCK, STREAMED_WARPS, WIDEST_FENCED_GRADIENT, Tiles
+from ._tuning import LONGEST_HELD_ROW, WIDEST_FENCED_GRADIENT, Tiles
 
 Strides: TypeAlias = tuple[int, ...]
 
 _VECTOR_BYTES = 16
 _NARROWEST_BLOCK = 2
-_NARROWEST_CHUNK = 32
 _MOST_WARPS = 16
 # A thread keeps an address for each of its rows in each tensor, so more rows than this exhaust the registers.
 _MOST_THREAD_ROWS = 8
@@ -181,12 +180,8 @@ def _shared_axis(axes: list[Axis], biases: tuple[Strides, ...]) -> Axis:
 
 def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileShape:
     if width > LONGEST_HELD_ROW:
-        # With more than four blocks to a row, the last one's empty lanes are under a fifth of the work.
-        shrink = 2 if width <= 4 * STREAMED_BLOCK else 1
-        # Elements that move one at a time take a register each, so more threads share them.
-        warps = STREAMED_WARPS // shrink * (2 if vector == 1 else 1)
-        return TileShape(1, 1, STREAMED_BLOCK // shrink, vector, warps, True)
-    chunks, block = _split_row(width)
+        return TileShape(1, 1, tiles.thread_elements * tiles.warps * 32, vector, tiles.warps, True)
+    chunks, block = _split_row(width, tiles.narrowest_chunk)
     needed_warps = _power_of_two(-(-chunks * block // (tiles.thread_elements * warp_size)))
     warps = max(tiles.warps, min(needed_warps, _MOST_WARPS))
     threads = warps * warp_size
@@ -198,11 +193,11 @@ def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileSh
     return TileShape(rows, chunks, block, vector, warps, block >= threads * vector)
 
 
-def _split_row(width: int) -> tuple[int, int]:
+def _split_row(width: int, narrowest_chunk: int) -> tuple[int, int]:
     """Cover a row with 5/8, 3/4 or all of a power of two, so that only the last chunk can be partly empty."""
     whole = max(_power_of_two(width), _NARROWEST_BLOCK)
     for chunks, block in ((5, whole // 8), (3, whole // 4)):
-        if block >= _NARROWEST_CHUNK and width <= chunks * block:
+        if block >= narrowest_chunk and width <= chunks * block:
             return chunks, block
     return 1, whole
 

@@ -42,6 +42,7 @@ class Spec(NamedTuple):
     block_heads: int
     block_pairs: int
     block_rest: int
+    fence: bool = False
 
 
 def rotate(
@@ -74,7 +75,8 @@ def rotate(
     in_place = all(x.numel() == 0 or is_same_view(x, out) for x, out in ((q, q_out), (k, k_out)))
     has_rest = 2 * pairs < head_size and not in_place
 
-    tiles = _tuning.select_tiles(device_info(q.device), "norm" if weights else "partial" if has_rest else "whole")
+    work: _tuning.Work = "norm" if weights else "partial" if has_rest else "whole" if positions is None else "positions"
+    tiles = _tuning.select_tiles(device_info(q.device), work)
     rows = _rows(tiles.tile_bytes, head_size if has_rest else 2 * pairs, q)
     block_heads = math.gcd(q_heads, k_heads, tiles.most_heads, rows)
     spec = Spec(
@@ -93,6 +95,7 @@ def rotate(
         block_heads=block_heads,
         block_pairs=_power_of_two(pairs),
         block_rest=_power_of_two(head_size - 2 * pairs),
+        fence=tiles.fence,
     )
     programs = -(-tokens // spec.block_tokens) * ((q_heads + k_heads) // block_heads)
     # Eager PyTorch rounds each product before it adds. After a norm there are no such bits to match.

@@ -4,8 +4,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from ._device import DeviceInfo
 
-Work: TypeAlias = Literal["whole", "partial", "norm"]
-"""Rotating all that is read, rotating some and copying the rest, or normalising first."""
+Work: TypeAlias = Literal["whole", "partial", "positions", "norm"]
+"""Rotating all that is read, rotating some and copying the rest, looking the angles up, or normalising first."""
 
 
 class Tiles(NamedTuple):
@@ -14,6 +14,8 @@ class Tiles(NamedTuple):
     most_heads: int
     """Heads of one token that a program may take. They share a row of the tables."""
     warps: int
+    fence: bool = False
+    """Whether ptxas is stopped from delaying loads until a position or a norm is known. It takes registers."""
 
 
 class BackwardTiles(NamedTuple):
@@ -23,7 +25,12 @@ class BackwardTiles(NamedTuple):
     """Each program leaves a share of the weight's gradient to be summed."""
 
 
-HOPPER: dict[Work, Tiles] = {"whole": Tiles(2048, 4, 4), "partial": Tiles(4096, 8, 4), "norm": Tiles(2048, 8, 2)}
+HOPPER: dict[Work, Tiles] = {
+    "whole": Tiles(2048, 4, 4),
+    "partial": Tiles(4096, 8, 4),
+    "positions": Tiles(2048, 4, 4),
+    "norm": Tiles(2048, 8, 2),
+}
 HOPPER_BACKWARD = BackwardTiles(2048, 2, 12)
 # The kernels use next to no shared memory, so these fit any GPU.
 PORTABLE = Tiles(4096, 4, 4)
