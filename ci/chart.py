@@ -55,9 +55,11 @@ def _dots(dots: list[Dot], y: int) -> Iterator[str]:
 def expected_chart() -> str:
     rows, y = [], _TOP
     for package in PACKAGES:
+        if not (peers := _peers(package)):
+            continue
         rows.append(f'<path d="M12 {y}H{_RIGHT}" stroke="{_GREY}"/>')
         rows.append(_text(12, y + _ROW - 2, package, 'font-weight="bold"'))
-        for peer, dots in _peers(package).items():
+        for peer, dots in peers.items():
             y += _ROW
             rows += [_text(_LEFT - 10, y - 2, peer, 'text-anchor="end"'), *_dots(dots, y - 6)]
         y += 8

@@ -1,5 +1,6 @@
 """Calls for `compile_kernels.py`. Each function makes a package's typical calls, or enough to use every tile row."""
 
+import importlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +26,15 @@ def _forgetting_attn(package: Any, every_row: bool) -> None:
         package.forgetting_attn_decode(q, k.detach(), k.detach(), g, torch.zeros(2, dtype=torch.int32))
 
 
+def _other_key_layouts(package: Any) -> None:
+    """Small heads in small pages, and keys without pages."""
+    q, cache, weights = torch.empty(64, 64, 64, dtype=_FP8), torch.empty(8, 16, 64, dtype=_FP8), torch.empty(64, 64)
+    counts = torch.zeros(64, dtype=torch.int64)
+    package.fp8_index(q, weights, cache, torch.empty(8, 16), counts[:2], counts[:1], counts[None])
+    deep_gemm = importlib.import_module(f"{package.__name__}.integrations.deep_gemm")
+    deep_gemm.fp8_mqa_logits(q, (cache[0], torch.empty(16)), weights, counts, counts)
+
+
 def _fp8_index(package: Any, every_row: bool) -> None:
     shapes = itertools.product((1, 2, 4, 64), (64, 128), (128, 256)) if every_row else [(1, 64, 128), (64, 64, 128)]
     for queries, heads, size in shapes:
@@ -32,6 +42,8 @@ def _fp8_index(package: Any, every_row: bool) -> None:
         lengths, table = torch.zeros(2, dtype=torch.int32), torch.zeros(1, 8, dtype=torch.int32)
         scales = torch.empty(8, 64)
         package.fp8_index(q, torch.empty(queries, heads), cache, scales, lengths, lengths[:1], table, causal=True)
+    if every_row:
+        _other_key_layouts(package)
     package.quantize(torch.empty(4, 64, size))
     package.write_cache(torch.empty(2, size), cache, scales, lengths)
     selections = [(width, 64) for width in (1024, 4096, 8192, 16384, 32768, 1 << 20)] + [(1 << 20, 1 << 14)]

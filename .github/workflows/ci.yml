@@ -26,6 +26,12 @@ jobs:
       - uses: actions/checkout@v5
       - run: .ci/run
 
+  actionlint:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v5
+      - run: go run github.com/rhysd/actionlint/cmd/actionlint@v1.7.12
+
   compiles:
     needs: plan
     runs-on: ubuntu-latest
@@ -50,6 +56,9 @@ jobs:
         include: ${{ fromJSON(needs.plan.outputs.gpu) }}
     steps:
       - uses: actions/checkout@v5
+        with:
+          clean: false  # Keeps .venv, which is several GB.
+      - run: git clean -ffdx --exclude=/.venv
       - run: python3 bootstrap.py setup
       - run: .venv/bin/nox -s "gpu(${{ matrix.package }})"
       - if: github.event_name != 'pull_request'

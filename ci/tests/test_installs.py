@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import site
 import subprocess
 import sysconfig
@@ -26,7 +27,12 @@ def users_python(tmp_path):
     folder = tmp_path / "environment"
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": folder}))
-    (packages / "existing.pth").write_text("\n".join([*site.getsitepackages(), site.getusersitepackages()]))
+    # Links leave out any of the checkout's packages that the developer has installed.
+    for existing in (*site.getsitepackages(), site.getusersitepackages()):
+        for path in Path(existing).glob("*"):
+            ours = re.split(r"[-.]", path.name)[0] in (*PACKAGES, "kernel_shared") or path.suffix == ".pth"
+            if not ours and not (packages / path.name).exists():
+                (packages / path.name).symlink_to(path)
     variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "TRITON_INTERPRET")}
 
     def run(*arguments):

@@ -6,7 +6,7 @@ import torch
 from fp8_index import _tuning, fp8_index
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits
 from kernel_shared import assert_close, device_info
-from kernel_shared.testing import scrambled
+from kernel_shared.testing import assert_same_bits, captured, on_side_stream, scrambled
 
 
 @pytest.fixture(autouse=True)
@@ -60,3 +60,16 @@ def test_caches_that_it_cannot_read_go_to_the_portable_kernel(make_batch, assert
     no_pool = batch | {name: batch[name][:0] for name in ("k_cache", "k_s_cache")}
     assert fp8_index(**no_pool, backend="triton").isneginf().all()
     assert chosen == [False, False]
+
+
+@pytest.mark.gpu
+def test_graph_replay_and_side_stream(make_batch, assert_matches_reference, chosen):
+    batch, later = (make_batch(q_lens, (900, 300), 64, 128, 64) for q_lens in ((70, 9), (2, 77)))
+    graph, replayed = captured(lambda: fp8_index(**batch, causal=True))
+    for name, tensor in batch.items():
+        tensor.copy_(later[name])
+    graph.replay()
+    expected, _ = assert_matches_reference(later, causal=True)
+    assert_same_bits(replayed, expected)
+    assert_same_bits(on_side_stream(lambda *tensors: fp8_index(*tensors, causal=True), *later.values()), expected)
+    assert set(chosen) == {True}

@@ -63,8 +63,9 @@ def test_decode_and_prefill(make_batch, assert_matches_reference, q_lens, k_lens
         ((2,) * 64, tuple(range(1, 16384, 256))),
         (tuple(range(1, 9)) * 40, tuple(range(0, 3200, 10))),
         ((1,) * 30 + (301,) + (1,) * 30, tuple(range(5000, 8050, 50))),
+        ((700, 1, 333), (9000, 70, 4000)),
     ],
-    ids=["single", "ragged", "two queries", "speculative", "mixed"],
+    ids=["single", "ragged", "two queries", "speculative", "mixed", "prefill"],
 )
 @pytest.mark.reruns
 def test_engine_batches(make_batch, assert_matches_reference, q_lens, k_lens):
