@@ -18,8 +18,8 @@ SCHEDULE_HEADER = 4
 # Gluon is experimental, and changes between releases. On any other, the portable kernels run.
 _KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
 # Three warpgroups share the register file equally at first, and then the loader's gives most of its share away.
-_FIRST_REGISTERS = 168
-LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": _FIRST_REGISTERS, "enable_fp_fusion": True}
+FIRST_REGISTERS = 168
+LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": FIRST_REGISTERS, "enable_fp_fusion": True}
 
 
 class Pipeline(NamedTuple):
@@ -52,10 +52,6 @@ class Setup(NamedTuple):
     optimistic: bool
     gated: bool
     retry: int = 0
-
-    @property
-    def loader_registers(self) -> int:
-        return 3 * _FIRST_REGISTERS - 2 * self.registers
 
 
 class Shape(NamedTuple):

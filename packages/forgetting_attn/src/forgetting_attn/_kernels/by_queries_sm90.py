@@ -12,7 +12,7 @@ from . import blocks
 from .blocks import BLOCK, LSE, PREFIX, PREFIX_LOW, SUFFIX, SUM_FIELDS, field, sequence_fields
 from .sm90.attend import attend
 from .sm90.grad_queries import grad_queries
-from .sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
+from .sm90.queues import ALL_REGISTERS, Queues, begin_tile, end_tile, load_resident, make_queues
 from .sm90.rings import wait_free
 from .sm90.schedule import first_work, next_work
 from .sm90.terms import (
@@ -171,7 +171,7 @@ def forward_kernel_sm90(
             (_load, (queues, (q,), (k, v), schedule, all_sums, plan, sizes, SPEC, SETUP)),
         ],
         [4, 1],
-        [SETUP.registers, SETUP.loader_registers],
+        [SETUP.registers, ALL_REGISTERS - 2 * SETUP.registers],
     )
 
 
@@ -208,5 +208,5 @@ def grad_queries_kernel_sm90(
             (_load, (queues, (q, grad_out), (k, v), schedule, all_sums, plan, sizes, SPEC, SETUP)),
         ],
         [4, 1],
-        [SETUP.registers, SETUP.loader_registers],
+        [SETUP.registers, ALL_REGISTERS - 2 * SETUP.registers],
     )

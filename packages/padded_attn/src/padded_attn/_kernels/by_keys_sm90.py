@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from . import plan
 from .sm90.grad_keys import grad_keys
-from .sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
+from .sm90.queues import ALL_REGISTERS, Queues, begin_tile, end_tile, load_resident, make_queues
 from .sm90.rings import wait_free
 from .sm90.schedule import first_work, next_work
 from .sm90.terms import (
@@ -129,5 +129,5 @@ def grad_keys_kernel_sm90(
             ),
         ],
         [4, 1],
-        [SETUP.registers, SETUP.loader_registers],
+        [SETUP.registers, ALL_REGISTERS - 2 * SETUP.registers],
     )

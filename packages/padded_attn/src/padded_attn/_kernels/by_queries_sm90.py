@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from . import plan
 from .sm90.attend import attend
 from .sm90.grad_queries import grad_queries
-from .sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
+from .sm90.queues import ALL_REGISTERS, Queues, begin_tile, end_tile, load_resident, make_queues
 from .sm90.rings import wait_free
 from .sm90.schedule import first_work, next_work
 from .sm90.terms import (
@@ -139,7 +139,7 @@ def forward_kernel_sm90(
             (_load, (queues, (q,), (k, v), schedule, sizes, key_mask, key_plan, query_mask, None, None, SPEC, SETUP)),
         ],
         [4, 1],
-        [SETUP.registers, SETUP.loader_registers],
+        [SETUP.registers, ALL_REGISTERS - 2 * SETUP.registers],
     )
 
 
@@ -180,5 +180,5 @@ def grad_queries_kernel_sm90(
             (_load, (queues, resident, (k, v), schedule, sizes, key_mask, key_plan, None, lse, grad_lse, SPEC, SETUP)),
         ],
         [4, 1],
-        [SETUP.registers, SETUP.loader_registers],
+        [SETUP.registers, ALL_REGISTERS - 2 * SETUP.registers],
     )

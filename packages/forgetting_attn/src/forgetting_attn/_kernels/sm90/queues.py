@@ -7,8 +7,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
+from ..._pipelines import FIRST_REGISTERS
 from .rings import Ring, load_tile, publish, tile_ring
 from .terms import GROUP_ROWS, Channel, job_channel, with_terms
+
+ALL_REGISTERS = gl.constexpr(3 * FIRST_REGISTERS)
+"""For one thread of each warpgroup. The loader gets what the math warpgroups leave."""
 
 
 class Queues(NamedTuple):
