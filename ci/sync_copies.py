@@ -12,6 +12,7 @@ CARRIED_BY = {
     "_arguments.py": PACKAGES,
     "_overlap.py": ("fused_softmax", "rotary"),
     "_shortcuts.py": ("fp8_index", "fused_softmax", "padded_attn", "rotary"),
+    "_gluon.py": (*_ATTENTION, "fp8_index"),
     "_heads.py": _ATTENTION,
     "_views.py": _ATTENTION,
     "_pipelines.py": _ATTENTION,

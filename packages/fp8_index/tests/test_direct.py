@@ -5,14 +5,14 @@ import torch
 
 from fp8_index import _tuning, fp8_index
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits
-from kernel_shared import assert_close, device_info
-from kernel_shared.testing import assert_same_bits, captured, on_side_stream, scrambled
+from kernel_shared import assert_close
+from kernel_shared.testing import assert_same_bits, captured, on_side_stream, runs_hopper_kernels, scrambled
 
 
 @pytest.fixture(autouse=True)
 def chosen(device, monkeypatch):
     """Collects whether each launch was direct."""
-    if device.type == "cuda" and not device_info(device).is_hopper:
+    if not runs_hopper_kernels(device):
         pytest.skip("needs Hopper")
     answers = []
 

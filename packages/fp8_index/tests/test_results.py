@@ -5,7 +5,7 @@ import torch
 
 from fp8_index import _launch, _tuning, fp8_index, reference
 from kernel_shared import assert_close, device_info
-from kernel_shared.testing import assert_same_bits, scrambled, spread_out
+from kernel_shared.testing import assert_same_bits, runs_hopper_kernels, scrambled, spread_out
 
 FP8 = torch.float8_e4m3fn
 DEEPSEEK = {"heads": 64, "size": 128, "page_size": 64}
@@ -84,7 +84,7 @@ def test_sizes(make_batch, assert_matches_reference, heads, size, page_size):
 
 @pytest.mark.parametrize("name", TILE_ROWS)
 def test_every_tile_row(device, make_batch, assert_matches_reference, monkeypatch, name):
-    if name != "PORTABLE" and device.type == "cuda" and not device_info(device).is_hopper:
+    if name != "PORTABLE" and not runs_hopper_kernels(device):
         pytest.skip("needs Hopper")
     monkeypatch.setattr(_tuning, "select_tiles", lambda *_: TILE_ROWS[name])
     assert_matches_reference(make_batch((1, 9, 2), (200, 130, 0), **DEEPSEEK), causal=True)

@@ -26,6 +26,11 @@ def forget_shortcuts() -> None:
             module.SHORTCUTS.clear()
 
 
+def runs_hopper_kernels(device: torch.device) -> bool:
+    """The CPU does, through `gluon_model`."""
+    return device.type == "cpu" or device_info(device).is_hopper
+
+
 def force_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
     """Make an attention package use its "portable" kernels, or its "pipelined" Hopper ones wherever they can run."""
     monkeypatch.setattr(tuning, "SHORTEST_PIPELINED", 0 if family == "pipelined" else math.inf)

@@ -5,18 +5,16 @@ import functools
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from ._device import DeviceInfo, device_info
+from ._gluon import KNOWN_TRITON
 from ._views import padded_width, suits_tma, tma_layout
 
 RESIDENT_TOKENS = 128
 SCHEDULE_HEADER = 4
 """The words of a schedule that precede its marks."""
 
-# Gluon is experimental, and changes between releases. On any other, the portable kernels run.
-_KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
 # Three warpgroups share the register file equally at first, and then the loader's gives most of its share away.
 FIRST_REGISTERS = 168
 LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": FIRST_REGISTERS, "enable_fp_fusion": True}
@@ -69,7 +67,7 @@ class Shape(NamedTuple):
 def shape_of(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Shape:
     device, width = device_info(q.device), max(64, padded_width(max(q.shape[3], v.shape[3])))
     # Compiling Gluon for another GPU would abort the process.
-    can_pipeline = device.is_hopper and _KNOWN_TRITON and min(q.shape[3], v.shape[3]) > 32
+    can_pipeline = device.is_hopper and KNOWN_TRITON and min(q.shape[3], v.shape[3]) > 32
     can_pipeline = can_pipeline and all(map(suits_tma, (q, k, v, *others)))
     return Shape(device, q.dtype, width, q.shape[1], k.shape[1], can_pipeline)
 

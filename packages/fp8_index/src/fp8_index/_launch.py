@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 
 from . import _tuning
 from ._device import device_info, on_device
+from ._gluon import KNOWN_TRITON
 from ._kernels.schedule import SETUP_STEPS
 from ._kernels.stream import score_kernel
 from ._kernels.tails import fill_tails_kernel
@@ -17,8 +17,6 @@ from ._shortcuts import Launch
 _NARROWEST_MATMUL = 16
 _TAIL_COLUMNS = 4096
 _LARGEST_INT32 = (1 << 31) - 1
-# Gluon is experimental, and changes between releases. On any other, the portable kernel runs.
-_KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
 
 
 class Progression(NamedTuple):
@@ -149,7 +147,7 @@ def fill_tails(scores: Tensor, row_k_seqlens: Tensor, row_starts: Tensor | None 
 
 def _can_be_direct(k_cache: Tensor, strides: tuple[int, ...]) -> bool:
     aligned = strides[2] == 1 and (strides[0] | strides[1] | k_cache.data_ptr()) % 16 == 0
-    return _KNOWN_TRITON and aligned and k_cache.shape[2] in (64, 128) and k_cache.numel() > 0
+    return KNOWN_TRITON and aligned and k_cache.shape[2] in (64, 128) and k_cache.numel() > 0
 
 
 def _kernel(tiles: _tuning.Tiles) -> Any:
