@@ -65,3 +65,19 @@ def test_every_call_in_place_is_seen_by_autograd(device, tables):
 def test_inference_mode(device, tables):
     for q in torch.randn(2, 5, 4, 32, device=device):
         check(q, None, tables, q)
+
+
+@pytest.mark.gpu
+def test_a_profiler_attached_later_hears_of_each_launch(device, tables):
+    from triton import knobs
+
+    q = torch.randn(5, 4, 32, device=device)
+    check(q, None, tables)
+    launches = []
+    knobs.runtime.launch_enter_hook.add(launches.append)
+    try:
+        check(q, None, tables)
+    finally:
+        knobs.runtime.launch_enter_hook.remove(launches.append)
+    check(q, None, tables)
+    assert [launch.get()["name"] for launch in launches] == ["rotate_kernel"]

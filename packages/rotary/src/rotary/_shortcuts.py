@@ -52,14 +52,27 @@ class Launch:
     """
 
     def __init__(self, kernel: Any, programs: int, device: torch.device, **options: Any) -> None:
+        from triton import knobs
+
         self._kernel, self._grid, self._device, self._options = kernel, (programs, 1, 1), device, options
-        self._compiled: Callable[..., None] | None = None
+        self._gpu = device.index if device.type == "cuda" else None
+        self._knobs = knobs.runtime
+        self._compiled: Any = None
 
     def __call__(self, *arguments: Any) -> None:
-        with on_device(self._device):
-            if self._compiled is not None:
-                self._compiled(*arguments)
-                return
-            compiled = self._kernel[self._grid](*arguments, **self._options)
-            if compiled is not None:  # The interpreter returns nothing.
-                self._compiled = compiled[self._grid]
+        compiled, gpu = self._compiled, self._gpu
+        if compiled is None:  # It stays so under the interpreter, which returns nothing.
+            with on_device(self._device):
+                self._compiled = self._kernel[self._grid](*arguments, **self._options)
+        elif gpu is None or gpu != torch._C._cuda_getDevice() or self._has_hooks():
+            with on_device(self._device):
+                compiled[self._grid](*arguments)
+        else:
+            # Triton's own wrapper spends microseconds on finding the device and on hooks, even if there are none.
+            stream = torch._C._cuda_getCurrentRawStream(gpu)
+            compiled.run(*self._grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
+
+    def _has_hooks(self) -> bool:
+        """Whether a profiler wants to hear of launches. Each knob holds a chain of hooks, one hook, or `None`."""
+        before, after = self._knobs.launch_enter_hook, self._knobs.launch_exit_hook
+        return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
