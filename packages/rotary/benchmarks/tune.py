@@ -11,8 +11,7 @@ from rotary._tuning import BackwardTiles, Tiles
 
 WHOLE = [Tiles(2048, 4, 2), Tiles(2048, 4, 4), Tiles(4096, 8, 4), Tiles(8192, 8, 4), Tiles(8192, 8, 8)]
 WITH_REST = [Tiles(4096, 8, 4), Tiles(4096, 8, 2), Tiles(2048, 8, 1), Tiles(8192, 32, 4), Tiles(16384, 8, 4)]
-SIZES = (2048, 4, 4), (2048, 8, 2), (2048, 8, 1), (4096, 8, 4), (4096, 8, 2), (8192, 8, 8), (8192, 8, 4)
-WITH_FENCES = [Tiles(*sizes, fence) for sizes in SIZES for fence in (False, True)]
+WITH_WAITS = [Tiles(2048, 4, 4), Tiles(2048, 8, 2), Tiles(2048, 8, 1), Tiles(4096, 8, 4), Tiles(8192, 8, 8)]
 BACKWARD = [
     BackwardTiles(*row)
     for row in ((4096, 4, 4), (4096, 4, 12), (2048, 4, 8), (8192, 4, 4), (8192, 8, 3), (2048, 2, 12))
@@ -20,8 +19,8 @@ BACKWARD = [
 SWEEPS: list[tuple[Workload, str, Sequence[Tiles | BackwardTiles]]] = [
     *((each, "select_tiles", WHOLE) for each in LARGE),
     *((each, "select_tiles", WITH_REST) for each in PARTIAL),
-    (POSITIONS, "select_tiles", WITH_FENCES),
-    (NORM, "select_tiles", WITH_FENCES),
+    (POSITIONS, "select_tiles", WITH_WAITS),
+    (NORM, "select_tiles", WITH_WAITS),
     (NORM_BACKWARD, "select_backward", BACKWARD),
 ]
 

@@ -76,7 +76,12 @@ def ours(workload: Workload) -> Callable[[], Any]:
         cache = torch.cat((cos[0, :, :pairs], sin[0, :, :pairs]), 1)
         positions = torch.randperm(workload.tokens, device="cuda")
         query, key = q[0].flatten(1), k[0].flatten(1)
-        return partial(rotary_embedding, positions, query, key, workload.head_size, cache, not workload.interleaved)
+
+        def rotate() -> tuple[Tensor, Tensor]:
+            rotary_embedding(positions, query, key, workload.head_size, cache, not workload.interleaved)
+            return query, key
+
+        return rotate
     q_embed, k_embed = (q, k) if workload.call == "in place" else (None, None)
     return partial(apply_rotary_pos_emb, q, k, cos, sin, q_embed, k_embed, workload.interleaved)
 

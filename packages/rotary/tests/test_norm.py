@@ -98,7 +98,6 @@ def test_repeated_inference(device, with_keys):
     ("tiles", "backward"),
     [
         (_tuning.HOPPER["norm"], _tuning.HOPPER_BACKWARD),
-        (_tuning.PORTABLE._replace(fence=True), _tuning.PORTABLE_BACKWARD),
         (_tuning.PORTABLE, _tuning.PORTABLE_BACKWARD),
     ],
 )

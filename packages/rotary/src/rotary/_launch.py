@@ -42,7 +42,6 @@ class Spec(NamedTuple):
     block_heads: int
     block_pairs: int
     block_rest: int
-    fence: bool = False
 
 
 def rotate(
@@ -95,7 +94,6 @@ def rotate(
         block_heads=block_heads,
         block_pairs=_power_of_two(pairs),
         block_rest=_power_of_two(head_size - 2 * pairs),
-        fence=tiles.fence,
     )
     programs = -(-tokens // spec.block_tokens) * ((q_heads + k_heads) // block_heads)
     # Eager PyTorch rounds each product before it adds. After a norm there are no such bits to match.

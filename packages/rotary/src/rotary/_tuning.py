@@ -14,8 +14,6 @@ class Tiles(NamedTuple):
     most_heads: int
     """Heads of one token that a program may take. They share a row of the tables."""
     warps: int
-    fence: bool = False
-    """Whether ptxas is stopped from delaying loads until a position or a norm is known. It takes registers."""
 
 
 class BackwardTiles(NamedTuple):
@@ -28,7 +26,7 @@ class BackwardTiles(NamedTuple):
 HOPPER: dict[Work, Tiles] = {
     "whole": Tiles(2048, 4, 4),
     "partial": Tiles(4096, 8, 4),
-    "positions": Tiles(2048, 4, 4),
+    "positions": Tiles(4096, 8, 4),
     "norm": Tiles(2048, 8, 2),
 }
 HOPPER_BACKWARD = BackwardTiles(2048, 2, 12)

@@ -11,12 +11,12 @@ from .pairs import head_offsets, load_pairs, load_rest, load_table, store_pairs,
 
 
 @triton.jit
-def _finish_issuing_loads(size: tl.tensor, SPEC: tl.constexpr) -> None:
-    if SPEC.fence:
-        # ptxas may lift arithmetic above a barrier, but not above a loop. This one never runs: no size is negative.
-        while size < 0:
-            tl.debug_barrier()
-            size *= 2
+def _finish_issuing_loads(size: tl.tensor) -> None:
+    """Without this, ptxas delays the loads of the tables until the norm is known."""
+    # ptxas may lift arithmetic above a barrier, but not above a loop. This one never runs: no size is negative.
+    while size < 0:
+        tl.debug_barrier()
+        size *= 2
 
 
 @triton.jit
@@ -45,7 +45,6 @@ def _rotate_heads(
     known = live
     if positions is not None:
         position = tl.load(positions + batch * table_strides[6] + position * table_strides[7], live, -1).to(tl.int64)
-        _finish_issuing_loads(cache_rows, SPEC)
         known = (position >= 0) & (position < cache_rows)
         sin += SPEC.pairs * tl.cast(table_strides[5], tl.int64)
     cosines = load_table(cos, table_strides[0:3], batch, position, known, SPEC)
@@ -55,7 +54,7 @@ def _rotate_heads(
     if weight is not None:
         weights = weight + tl.zeros_like(head)
         weight_a, weight_b = load_pairs(weights, strides[8], live, SPEC)
-        _finish_issuing_loads(cache_rows, SPEC)
+        _finish_issuing_loads(cache_rows)
         squares = tl.sum(a * a + b * b, 1, keep_dims=True)
         if SPEC.has_rest:
             rest = rest.to(tl.float32)
