@@ -1,4 +1,4 @@
-"""The benchmarks' command line, with made-up times in place of a GPU."""
+"""The command lines of the benchmarks and sweeps, with made-up times in place of a GPU."""
 
 import json
 import sys
@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from kernel_shared import benchmark
+from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case, Measurement
 
 
@@ -51,3 +51,13 @@ def test_bad_files_to_compare_with(run, tmp_path):
     (tmp_path / "other.json").write_text("[]")
     with pytest.raises(SystemExit, match="not written by --save"):
         run({("short", "ours"): 2.0}, "--compare-with", tmp_path / "other.json")
+
+
+@pytest.mark.parametrize(("pattern", "message"), [("(", "must be a regular expression"), ("long", "matches 'long'")])
+def test_bad_patterns(monkeypatch, capsys, tmp_path, pattern, message):
+    cases = [Case("short", "ours", None)]
+    monkeypatch.setattr(sys, "argv", ["script.py", "--only", pattern])
+    for main in (lambda: benchmark.main(cases, tmp_path), lambda: sweep.main(cases)):
+        with pytest.raises(SystemExit):
+            main()
+        assert message in capsys.readouterr().err

@@ -33,7 +33,10 @@ def main(cases: Sequence[Case]) -> None:
     parser = argparse.ArgumentParser(description="Time candidate rows for the tile tables, fastest first.")
     parser.add_argument("--only", default="", metavar="REGEX", help="sweep the workloads whose name matches")
     options = parser.parse_args()
-    cases = [case for case in cases if re.search(options.only, case.workload)]
+    try:
+        cases = [case for case in cases if re.search(options.only, case.workload)]
+    except re.error as error:
+        parser.error(f"--only must be a regular expression: {error}")
     if not cases:
         parser.error(f"no workload matches {options.only!r}")
     for workload, group in itertools.groupby(measure(cases), lambda result: result.case.workload):
