@@ -2,45 +2,46 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
-import torch
-from workloads import LARGE, Workload, forward
+from torch import Tensor
+from workloads import LARGE
 
 from fused_softmax import _tuning, fused_softmax
-from kernel_shared import sweep
+from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
 
-# For each row length, the elements per thread that give a small tile and one twice as large.
-ELEMENTS = {32: (16, 32), 129: (20, 40), 256: (16, 32), 259: (20, 40), 384: (12, 24), 700: (12, 24), 1024: (16, 32)}
+Inputs = Callable[[], tuple[Tensor, Tensor, Tensor]]
 
 
-def backward(workload: Workload) -> Callable[[], Any]:
-    logits, mask, bias = workload.inputs()
-    output = fused_softmax(logits.requires_grad_(), mask, bias.requires_grad_())
-    return partial(torch.autograd.grad, output, (logits, bias), torch.randn_like(output), retain_graph=True)
+def prepared(inputs: Inputs, backward: bool) -> Callable[[], Any]:
+    logits, mask, bias = inputs()
+    if backward:
+        return benchmark.backward_alone(lambda logits, bias: fused_softmax(logits, mask, bias), logits, bias)
+    return partial(fused_softmax, logits, mask, bias)
 
 
-def rows(size: int, short_walk: int, long_walk: int) -> list[_tuning.Tiles]:
-    small, large = ELEMENTS[size]
-    result = [_tuning.Tiles(elements, 1, steps, 1) for elements in (small, large) for steps in (short_walk, long_walk)]
-    if size % 2:  # Loads of two bytes cannot be staged, so try a smaller tile instead.
-        return [*result, *(_tuning.Tiles(small // 2, 1, steps, 1) for steps in (short_walk, long_walk))]
-    staged = [_tuning.Tiles(elements, 1, long_walk, 3) for elements in (small, large)]
-    return [*result, *staged, _tuning.Tiles(small, 4, short_walk, 1), _tuning.Tiles(small, 2, long_walk, 2)]
+def neighbours(width: int, backward: bool) -> list[_tuning.Tiles]:
+    """Rows that differ from the table's in one field."""
+    row = _tuning.select_tiles(width, 1 if width % 2 else 2, backward)
+    rows = [row._replace(thread_elements=count) for count in (8, 16, 32)]
+    rows += [row._replace(loads=loads) for loads in get_args(_tuning.Loads)]
+    if width > _tuning.LONGEST_HELD_ROW:
+        rows += [row._replace(warps=warps) for warps in (4, 8, 16)]
+    else:
+        whole = 1 << (width - 1).bit_length()
+        rows += [row._replace(most_steps=steps) for steps in (max(1, row.most_steps // 2), row.most_steps * 2)]
+        rows += [row._replace(narrowest_chunk=max(2, whole // chunks)) for chunks in (2, 4, 8)]
+    return [each for each in dict.fromkeys(rows) if each != row]
 
 
-def cases() -> list[Case]:
+def cases(label: str, width: int, inputs: Inputs) -> list[Case]:
     result = []
-    for workload in LARGE:
-        for name, prepare, walks in (
-            ("forward", partial(forward, fused_softmax, workload), (2, 8)),
-            ("backward", partial(backward, workload), (16, 64)),
-        ):
-            candidates = rows(workload.size, *walks)
-            result += sweep.candidates(f"{workload}, {name}", prepare, _tuning, "select_tiles", candidates)
+    for name, backward in (("forward", False), ("backward", True)):
+        prepare = partial(prepared, inputs, backward)
+        result += sweep.candidates(f"{label}, {name}", prepare, _tuning, "select_tiles", neighbours(width, backward))
     return result
 
 
 if __name__ == "__main__":
-    sweep.main(cases())
+    sweep.main([case for each in LARGE for case in cases(str(each), each.size, each.inputs)])

@@ -70,10 +70,10 @@ def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
 
 
 def test_row_lengths_share_few_tile_shapes():
-    splits = {width: _plan._split_row(width, 32) for width in range(1, 8193)}
-    assert len(set(splits.values())) <= 26
-    # At most half of a tile's lanes are idle, and from width 65 on at most a third.
-    assert all(width >= chunks * block * (2 / 3 if width > 64 else 1 / 2) for width, (chunks, block) in splits.items())
+    splits = {width: _plan._split_row(width, 2) for width in range(1, 8193)}
+    assert len(set(splits.values())) <= 44
+    # From width 9 on, at most a fifth of a tile's lanes are idle.
+    assert all(5 * width >= 4 * chunks * block for width, (chunks, block) in splits.items() if width >= 9)
     assert all((chunks - 1) * block < width <= chunks * block for width, (chunks, block) in splits.items())
 
 

@@ -293,35 +293,20 @@ def test_empty(device, shape):
 
 @pytest.mark.usefixtures("full_walks")
 @pytest.mark.parametrize(
-    ("row", "width"),
-    [(row, min(row.widest, 1024)) for row in _tuning.HOPPER + _tuning.PORTABLE]
-    + [(row, min(row.widest, 1024) - 1) for row in _tuning.HOPPER_UNALIGNED],
+    "width", [row.widest for row in _tuning.PORTABLE] + [row.widest - 1 for row in _tuning.PORTABLE_UNALIGNED]
 )
-def test_every_tile_row(device, monkeypatch, row, width):
-    monkeypatch.setattr(_tuning, "select_tiles", lambda *args: row.backward if args[-1] else row.forward)
-    assert_matches_reference(*alphafold_inputs(device, (1, 5, 1, 6, width), torch.bfloat16))
+def test_every_tile_row(device, width):
+    shape = (1, 5, 1, 6, width) if width <= 1024 else (1, 2, 1, 1, width)
+    assert_matches_reference(*alphafold_inputs(device, shape, torch.bfloat16))
 
 
-@pytest.mark.parametrize("width", [16400, 16401])
-def test_the_rows_for_the_longest_rows(device, width):
-    assert_matches_reference(*alphafold_inputs(device, (1, 2, 1, 1, width), torch.bfloat16))
-
-
-@pytest.mark.parametrize("width", [5, 17, 33, 47])
-def test_narrow_chunks(device, monkeypatch, width):
-    monkeypatch.setattr(_tuning, "select_tiles", lambda *_: _tuning.Tiles(10, 1, 3, 1, narrowest_chunk=2))
-    assert_matches_reference(*alphafold_inputs(device, (1, 5, 1, 6, width), torch.bfloat16))
+@pytest.mark.parametrize("width", [5, 9, 17, 33, 47, 55, 813])
+def test_odd_rows_of_three_to_seven_chunks(device, width):
+    assert_matches_reference(*alphafold_inputs(device, (1, 3, 1, 5, width), torch.bfloat16))
 
 
 @pytest.mark.usefixtures("full_walks")
-@pytest.mark.parametrize(
-    "tiles",
-    [
-        _tuning.Tiles(8, 1, 3, 1),
-        _tuning.Tiles(16, 2, 3, 3),
-        on_gpu(_tuning.Tiles(8, 1, 3, 1, prefetch=True, fence=True)),
-    ],
-)
+@pytest.mark.parametrize("tiles", [_tuning.Tiles(8, "prefetched", 3), _tuning.Tiles(16, "plain", 3, warps=2)])
 def test_walks_of_unequal_length(device, monkeypatch, tiles):
     monkeypatch.setattr(_tuning, "select_tiles", lambda *_: tiles)
     x, mask, bias = alphafold_inputs(device, (2, 7, 1, 9, 144))

@@ -87,7 +87,7 @@ def _plan_for(
     tensors = tuple([_strides(tensor) for tensor in (source, target, *others) if tensor is not None])
     device, width = device_info(source.device), source.shape[-1]
     vector = alignment(width, source.itemsize, *tensors[:2])
-    tiles = _tuning.select_tiles(device, width, vector, backward)
+    tiles = _tuning.select_tiles(width, vector, backward)
     return make_plan(source.shape, tensors, biases, vector, tiles, device, backward)
 
 
@@ -115,12 +115,16 @@ def _launch_arguments(plan: Plan, itemsize: int) -> tuple[int, Extents, dict[str
     tile = plan.tile
     sizes = (plan.walk.size, plan.steps, plan.rows.size, plan.width // tile.vector)
     extents = Extents(tuple([packed(axis.size) for axis in plan.outer]), *map(packed, sizes))
-    constants = {"BLOCK_COLUMNS": tile.block, "VECTOR": tile.vector}
-    if not plan.streamed:
-        sectors = -(-tile.chunks * tile.block * itemsize // 32)
-        probes = triton.next_power_of_2(sectors) if plan.prefetch else 0
-        constants |= {"BLOCK_ROWS": tile.rows, "CHUNKS": tile.chunks, "STAGES": plan.stages}
-        constants |= {"PROBES": probes, "FENCE": plan.fence}
+    sectors = -(-tile.chunks * tile.block * itemsize // 32)
+    constants = {
+        "BLOCK_ROWS": tile.rows,
+        "BLOCK_COLUMNS": tile.block,
+        "CHUNKS": tile.chunks,
+        "VECTOR": tile.vector,
+        "THREADS": 32 * tile.warps,
+        "PROBES": triton.next_power_of_2(sectors) if plan.prefetch else 0,
+        "FENCE": plan.fence,
+    }
     return plan.programs, extents, constants
 
 

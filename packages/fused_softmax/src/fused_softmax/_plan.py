@@ -10,13 +10,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from ._device import DeviceInfo
-from ._tuning import LONGEST_HELD_ROW, WIDEST_FENCED_GRADIENT, Tiles
+from ._tuning import LONGEST_HELD_ROW, Tiles
 
 Strides: TypeAlias = tuple[int, ...]
 
 _VECTOR_BYTES = 16
 _NARROWEST_BLOCK = 2
 _MOST_WARPS = 16
+# Each number of chunks is compiled apart.
+_MOST_CHUNKS = 8
 # A thread keeps an address for each of its rows in each tensor, so more rows than this exhaust the registers.
 _MOST_THREAD_ROWS = 8
 # Memory moves in sectors of 32 bytes, which a half-precision row of this width fills.
@@ -62,7 +64,6 @@ class Plan(NamedTuple):
     tile: TileShape
     steps: int
     """The length of one program's walk."""
-    stages: int
     prefetch: bool
     fence: bool
 
@@ -120,8 +121,6 @@ def make_plan(
     backward: bool,
 ) -> Plan:
     """For the backward pass, `biases` are those that need a gradient."""
-    if backward and shape[-1] <= WIDEST_FENCED_GRADIENT:
-        tiles = tiles._replace(fence=True)
     plan = _plan_with(shape, tensors, biases, vector, tiles, device)
     unwalked = [strides for strides in biases if not plan.sums_walk_for(strides)]
     if backward and plan.tile.rows < _FEWEST_SUMMED_ROWS and unwalked:
@@ -153,8 +152,8 @@ def _plan_with(
     outer = [axis for axis in reversed(axes) if axis is not walk]
     outer += [_NO_AXIS] * (_FEWEST_OUTER_AXES - len(outer))
 
-    prefetch, fence = tiles.prefetch and device.vendor == "nvidia", tiles.fence and tiles.stages == 1
-    plan = Plan(tuple(outer), walk, rows, width, tile, 1, tiles.stages, prefetch, fence)
+    prefetch = tiles.loads == "prefetched" and device.vendor == "nvidia"
+    plan = Plan(tuple(outer), walk, rows, width, tile, 1, prefetch, fence=tiles.loads != "plain")
     steps = max(1, min(tiles.most_steps, plan.programs * tile.warps // (_BUSY_WARPS * device.multiprocessors)))
     walks = -(-walk.size // steps)
     return plan._replace(steps=-(-walk.size // walks))
@@ -194,12 +193,10 @@ def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileSh
 
 
 def _split_row(width: int, narrowest_chunk: int) -> tuple[int, int]:
-    """Cover a row with 5/8, 3/4 or all of a power of two, so that only the last chunk can be partly empty."""
+    """Only the last chunk can be partly empty, so more chunks leave fewer lanes idle and fewer loads masked."""
     whole = max(_power_of_two(width), _NARROWEST_BLOCK)
-    for chunks, block in ((5, whole // 8), (3, whole // 4)):
-        if block >= narrowest_chunk and width <= chunks * block:
-            return chunks, block
-    return 1, whole
+    block = min(whole, max(whole // _MOST_CHUNKS, narrowest_chunk))
+    return -(-width // block), block
 
 
 def _power_of_two(size: int) -> int:

@@ -75,7 +75,6 @@ def backward_kernel(
     BLOCK_COLUMNS: tl.constexpr,
     CHUNKS: tl.constexpr,
     VECTOR: tl.constexpr,
-    STAGES: tl.constexpr,
     PROBES: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
@@ -84,13 +83,13 @@ def backward_kernel(
     for _chunk in tl.static_range(CHUNKS):
         sums += (tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32),)
 
-    for step in tl.range(first_step, end_step, num_stages=STAGES):
+    for step in range(first_step, end_step):
         loaded: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             loaded += (_load_block(output, grad_output, mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
         if PROBES > 0:
-            prefetch(output, tile, tl.minimum(step + 1, end_step - 1), PROBES)
-            prefetch(grad_output, tile, tl.minimum(step + 1, end_step - 1), PROBES)
+            prefetch(output, tile, tl.minimum(step + 1, end_step - 1), 0, PROBES)
+            prefetch(grad_output, tile, tl.minimum(step + 1, end_step - 1), 0, PROBES)
         finish_issuing_loads(step, FENCE)
         blocks: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
@@ -124,6 +123,20 @@ def backward_kernel(
 
 
 @triton.jit
+def _streamed_block(
+    output: tl.tuple,
+    grad_output: tl.tuple,
+    mask: tl.tuple | None,
+    tile: tl.tuple,
+    start: tl.tensor,
+    RAGGED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    loaded = _load_block(output, grad_output, mask, tile, 0, start, RAGGED)
+    finish_issuing_loads(start, FENCE=True)
+    return _decoded(loaded)
+
+
+@triton.jit
 def streamed_backward_kernel(
     output: tl.tuple,
     grad_output: tl.tuple,
@@ -134,17 +147,23 @@ def streamed_backward_kernel(
     extents: tl.tuple,
     BLOCK_COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
+    PROBES: tl.constexpr,
 ) -> None:
     tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
     products = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
     # Only the last block needs its columns checked against the width. It is read once, and written first.
     last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
     for start in range(0, last, BLOCK_COLUMNS):
-        weights, grads, _visible = _decoded(_load_block(output, grad_output, mask, tile, 0, start, False))
+        if PROBES > 0:
+            prefetch(output, tile, 0, start + BLOCK_COLUMNS, PROBES)
+            prefetch(grad_output, tile, 0, start + BLOCK_COLUMNS, PROBES)
+        weights, grads, _visible = _streamed_block(output, grad_output, mask, tile, start, False)
         products = tl.fma(weights, grads, products)
-    last_block = _decoded(_load_block(output, grad_output, mask, tile, 0, last, True))
+    last_block = _streamed_block(output, grad_output, mask, tile, last, True)
     mean_grad = tl.sum(tl.fma(last_block[0], last_block[1], products), 1, keep_dims=True)
     _store_gradients(last_block, mean_grad, grad_input, grad_logits, scale, tile, 0, last, True)
-    for start in range(0, last, BLOCK_COLUMNS):
-        block = _decoded(_load_block(output, grad_output, mask, tile, 0, start, False))
+    # Going backwards meets first the blocks that are likeliest to be still in a cache.
+    for distance in range(0, last, BLOCK_COLUMNS):
+        start = last - BLOCK_COLUMNS - distance
+        block = _streamed_block(output, grad_output, mask, tile, start, False)
         _store_gradients(block, mean_grad, grad_input, grad_logits, scale, tile, 0, start, False)

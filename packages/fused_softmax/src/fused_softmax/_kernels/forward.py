@@ -8,7 +8,7 @@ only after their last read of it, so the output may be the input.
 import triton
 import triton.language as tl
 
-from .tiles import finish_issuing_loads, load, load_mask, locate, prefetch, store, visibility
+from .tiles import finish_issuing_loads, load, load_mask, locate, prefetch, store
 
 
 @triton.jit
@@ -110,7 +110,6 @@ def forward_kernel(
     BLOCK_COLUMNS: tl.constexpr,
     CHUNKS: tl.constexpr,
     VECTOR: tl.constexpr,
-    STAGES: tl.constexpr,
     PROBES: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
@@ -121,12 +120,12 @@ def forward_kernel(
     if second_bias is not None:
         second_held = _load_chunks(second_bias, tile, first_step, CHUNKS, BLOCK_COLUMNS)
 
-    for step in tl.range(first_step, end_step, num_stages=STAGES):
+    for step in range(first_step, end_step):
         # Logits. The chunks are combined within each thread first, so that a row takes one reduction across threads.
         inputs = _load_chunks(input, tile, step, CHUNKS, BLOCK_COLUMNS)
         masks = _mask_chunks(mask, tile, step, CHUNKS, BLOCK_COLUMNS)
         if PROBES > 0:
-            prefetch(input, tile, tl.minimum(step + 1, end_step - 1), PROBES)
+            prefetch(input, tile, tl.minimum(step + 1, end_step - 1), 0, PROBES)
         finish_issuing_loads(step, FENCE)
         logits: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
@@ -175,23 +174,32 @@ def _streamed_logits(
     start: tl.tensor,
     RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    x = _scaled(load(input, tile, 0, start, RAGGED), scale)
+    x, masks = load(input, tile, 0, start, RAGGED), load_mask(mask, tile, 0, start, RAGGED)
     if first_bias is not None:
-        x = _plus(x, load(first_bias, tile, 0, start, RAGGED))
+        first = load(first_bias, tile, 0, start, RAGGED)
     if second_bias is not None:
-        x = _plus(x, load(second_bias, tile, 0, start, RAGGED))
-    visible = visibility(mask, tile, 0, start, RAGGED)
-    return tl.where(visible, x.to(tl.float32), float("-inf")), visible
+        second = load(second_bias, tile, 0, start, RAGGED)
+    finish_issuing_loads(start, FENCE=True)
+    x = _scaled(x, scale)
+    if first_bias is not None:
+        x = _plus(x, first)
+    if second_bias is not None:
+        x = _plus(x, second)
+    return tl.where(masks != 0, x.to(tl.float32), float("-inf")), masks != 0
 
 
 @triton.jit
 def _with_block(
-    peak: tl.tensor, totals: tl.tensor, seen: tl.tensor, logits: tl.tensor, visible: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    new_peak = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+    peaks: tl.tensor, totals: tl.tensor, logits: tl.tensor, VECTOR: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each thread keeps a peak and a total of its own, so that no warp waits for another within a pass."""
+    THREADS: tl.constexpr = peaks.shape[0]
+    by_thread = tl.reshape(logits, (logits.shape[1] // (THREADS * VECTOR), THREADS, VECTOR))
+    new_peaks = tl.maximum(peaks, tl.max(tl.max(by_thread, 2), 0))
     # While all logits so far are -inf, subtracting their peak would give NaN.
-    shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)
-    return new_peak, totals * _exp(peak - shift) + _exp(logits - shift), seen | visible.to(tl.int32)
+    shifts = tl.where(new_peaks == float("-inf"), 0.0, new_peaks)
+    added = tl.sum(tl.sum(_exp(by_thread - shifts[None, :, None]), 2), 0)
+    return new_peaks, totals * _exp(peaks - shifts) + added
 
 
 @triton.jit
@@ -205,22 +213,35 @@ def streamed_forward_kernel(
     extents: tl.tuple,
     BLOCK_COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
+    THREADS: tl.constexpr,
+    PROBES: tl.constexpr,
 ) -> None:
     tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
-    peak = tl.full((1, 1), float("-inf"), tl.float32)
-    totals = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
-    seen = tl.zeros((1, BLOCK_COLUMNS), tl.int32)
+    peaks, totals = tl.full((THREADS,), float("-inf"), tl.float32), tl.zeros((THREADS,), tl.float32)
     # Only the last block needs its columns checked against the width. It is read once, and written first.
     last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
     for start in range(0, last, BLOCK_COLUMNS):
-        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
-        peak, totals, seen = _with_block(peak, totals, seen, logits, visible)
+        if PROBES > 0:
+            prefetch(input, tile, 0, start + BLOCK_COLUMNS, PROBES)
+        logits, _visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
+        peaks, totals = _with_block(peaks, totals, logits, VECTOR)
     last_logits, last_visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, last, True)
-    peak, totals, seen = _with_block(peak, totals, seen, last_logits, last_visible)
+    peaks, totals = _with_block(peaks, totals, last_logits, VECTOR)
+    peak = tl.max(peaks)
+    inverse = 1.0 / tl.sum(totals * _exp(peaks - peak))
 
-    inverse = 1.0 / tl.sum(totals, 1, keep_dims=True)
-    hidden_value = _hidden_value(seen, width)
+    # Only a row without a peak can be wholly hidden.
+    hidden_value = 0.0
+    if mask is not None:
+        if peak == float("-inf"):
+            seen = last_visible
+            for start in range(0, last, BLOCK_COLUMNS):
+                seen |= load_mask(mask, tile, 0, start, False) != 0
+            hidden_value = tl.max(_hidden_value(seen, width))
+
     store(output, tl.where(last_visible, _exp(last_logits - peak) * inverse, hidden_value), tile, 0, last, True)
-    for start in range(0, last, BLOCK_COLUMNS):
+    # Going backwards meets first the blocks that are likeliest to be still in a cache.
+    for distance in range(0, last, BLOCK_COLUMNS):
+        start = last - BLOCK_COLUMNS - distance
         logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
         store(output, tl.where(visible, _exp(logits - peak) * inverse, hidden_value), tile, 0, start, False)

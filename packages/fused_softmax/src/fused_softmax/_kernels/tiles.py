@@ -60,22 +60,20 @@ def locate(
         outer += ((rest % _unpacked(extents.outer[axis])).to(tl.int64),)
         rest //= _unpacked(extents.outer[axis])
     width = _unpacked(extents.vectors) * VECTOR
-    tile = (outer, rows, rows < row_count, tl.arange(0, BLOCK_COLUMNS)[None, :], width)
+    # Rows past the end read the last row and store nothing. A mask on every load would cost more.
+    live = (rows < row_count) | (BLOCK_ROWS == 1)
+    tile = (outer, tl.minimum(rows, row_count - 1), live, tl.arange(0, BLOCK_COLUMNS)[None, :], width)
     return tile, width, walk, walk * steps, tl.minimum((walk + 1) * steps, walk_size)
 
 
 @triton.jit
-def _pointers(
-    operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """A block from column `start` on, and which of its elements exist. Only a `RAGGED` one may pass the row's end."""
-    outer, rows, live, columns, width = tile
+def _pointers(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor) -> tl.tensor:
+    """A block from column `start` on."""
+    outer, rows, _live, columns, _width = tile
     offset = tl.zeros((1, 1), tl.int64)
     for axis in tl.static_range(len(outer)):
         offset += outer[axis] * _unpacked(operand.outer_strides[axis])
-    if operand.one_row:
-        live = tl.full((1, 1), True, tl.int1)
-    else:
+    if not operand.one_row:
         offset += rows * _unpacked(operand.row_stride)
     offset += tl.cast(step, tl.int64) * _unpacked(operand.step_stride)
     if not operand.dense_rows:
@@ -88,15 +86,18 @@ def _pointers(
         pointers = address.to(operand.pointer.dtype) + columns
     else:
         pointers = operand.pointer + offset * operand.unit + columns + start
-    if RAGGED:
-        live = live & (columns + start < width)
-    return pointers, live
+    return pointers
 
 
 @triton.jit
 def load(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
-    pointers, live = _pointers(operand, tile, step, start, RAGGED)
-    return tl.load(pointers, live, other=0)
+    """Only a `RAGGED` block may pass the row's end, beyond which it holds 0."""
+    _outer, _rows, _live, columns, width = tile
+    if RAGGED:
+        values = tl.load(_pointers(operand, tile, step, start), columns + start < width, other=0)
+    else:
+        values = tl.load(_pointers(operand, tile, step, start))
+    return values
 
 
 @triton.jit
@@ -112,13 +113,13 @@ def finish_issuing_loads(step: tl.tensor, FENCE: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, PROBES: tl.constexpr) -> None:
-    """Ask L2 for a later step's rows, at up to PROBES places 32 bytes apart in each. No register waits for them."""
+def prefetch(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor, PROBES: tl.constexpr) -> None:
+    """Ask L2 for up to PROBES places 32 bytes apart in each row, from column `start` on. No register waits."""
     if operand.dense_rows:
         outer, rows, live, _columns, width = tile
         spacing: tl.constexpr = 256 // operand.pointer.dtype.element_ty.primitive_bitwidth
-        probes = tl.minimum(tl.arange(0, PROBES)[None, :] * spacing, width - 1)
-        pointers, _live = _pointers(operand, (outer, tl.where(live, rows, 0), live, probes, width), step, 0, False)
+        probes = tl.minimum(start + tl.arange(0, PROBES)[None, :] * spacing, width - 1)
+        pointers = _pointers(operand, (outer, rows, live, probes, width), step, 0)
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
         )
@@ -128,8 +129,10 @@ def prefetch(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, PROBES: tl.cons
 def store(
     operand: tl.tuple, values: tl.tensor, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
 ) -> None:
-    pointers, live = _pointers(operand, tile, step, start, RAGGED)
-    tl.store(pointers, values, live)
+    _outer, _rows, live, columns, width = tile
+    if RAGGED:
+        live = live & (columns + start < width)
+    tl.store(_pointers(operand, tile, step, start), values, live)
 
 
 @triton.jit
@@ -141,14 +144,6 @@ def store_row_sum(
     row_block = tl.min(rows, 0, keep_dims=True) // values.shape[0]
     total = tl.sum(tl.where(live, values, 0.0), 0, keep_dims=True)
     store(operand, total, (outer, row_block, tl.full((1, 1), True, tl.int1), columns, width), step, start, RAGGED)
-
-
-@triton.jit
-def visibility(
-    mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
-) -> tl.tensor:
-    """Which positions of a block lie inside the row and are not hidden."""
-    return load_mask(mask, tile, step, start, RAGGED) != 0
 
 
 @triton.jit
