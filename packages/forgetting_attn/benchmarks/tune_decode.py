@@ -17,11 +17,11 @@ def with_programs(row: DecodeTiles, *counts: int) -> list[DecodeTiles]:
 
 CANDIDATES = {
     UNGROUPED_64: [
-        *(DecodeTiles(*row) for row in [(128, 4, 2), (256, 8, 3), (64, 4, 3), (64, 2, 3), (32, 1, 3), (64, 4, 3, 16)]),
+        *(DecodeTiles(*row) for row in [(128, 4, 2), (256, 8, 3), (64, 4, 3), (64, 2, 3), (32, 1, 3)]),
         *with_programs(HOPPER[64], 6, 32),
     ],
     GROUPED_128: [
-        *(DecodeTiles(*row) for row in [(64, 4, 2), (128, 8, 3), (32, 4, 4), (32, 2, 3), (16, 1, 4), (64, 4, 3, 16)]),
+        *(DecodeTiles(*row) for row in [(64, 4, 2), (128, 8, 3), (32, 4, 4), (32, 2, 3), (16, 1, 4)]),
         *with_programs(HOPPER[128], 6, 32),
     ],
     ONE_LONG: [*with_programs(HOPPER[128], 2, 4, 6, 8), *with_programs(DecodeTiles(32, 2, 3), 5, 16)],
@@ -33,7 +33,7 @@ def cases() -> list[Case]:
     return [
         case
         for requests, rows in CANDIDATES.items()
-        for case in sweep.candidates(str(requests), partial(ours, requests), _tuning_decode, "select", rows)
+        for case in sweep.candidates(str(requests), partial(ours, requests), _tuning_decode, "select_tiles", rows)
     ]
 
 

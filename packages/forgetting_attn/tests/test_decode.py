@@ -8,7 +8,6 @@ import torch
 
 import forgetting_attn
 from forgetting_attn import _launch_decode, _ops_decode, _tuning_decode, forgetting_attn_decode, reference
-from forgetting_attn._tuning_decode import DecodeTiles
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits
 
@@ -29,7 +28,7 @@ def make_step(make_inputs, device):
 
 @pytest.fixture
 def force_tiles(monkeypatch):
-    return lambda row: monkeypatch.setattr(_tuning_decode, "select", lambda *_: row)
+    return lambda row: monkeypatch.setattr(_tuning_decode, "select_tiles", lambda *_: row)
 
 
 def check(step, **options):
@@ -71,11 +70,6 @@ def test_ragged_lengths(make_step, heads, sizes, dtype):
 def test_every_row_of_the_tables(make_step, force_tiles, table, width):
     force_tiles(getattr(_tuning_decode, table)[width])
     check(make_step([300], 304, sizes=(width, width), dtype=torch.float32 if table == "FLOAT32" else torch.float16))
-
-
-def test_a_group_padded_to_a_whole_matrix(make_step, force_tiles):
-    force_tiles(DecodeTiles(64, 4, 3, fewest_rows=16))
-    check(make_step([300, 20], 304, (4, 2)))
 
 
 @pytest.mark.parametrize("window_size", [None, 1, 270, 2**40])

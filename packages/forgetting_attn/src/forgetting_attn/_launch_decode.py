@@ -31,9 +31,9 @@ def decode(
     if out.numel() == 0 or capacity == 0:
         return out.zero_()
     device = device_info(q.device)
-    tiles = _tuning_decode.select(device, q.dtype, padded_width(max(key_size, value_size)))
+    tiles = _tuning_decode.select_tiles(device, q.dtype, padded_width(max(key_size, value_size)))
     group = heads // key_heads
-    rows = min(max(1 << (group - 1).bit_length(), tiles.fewest_rows), _MOST_ROWS)
+    rows = min(1 << (group - 1).bit_length(), _MOST_ROWS)
     head_blocks = key_heads * ceil_div(group, rows)
     window = capacity if window_size is None else min(window_size, capacity)
 
