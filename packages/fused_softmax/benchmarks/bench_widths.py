@@ -15,9 +15,9 @@ from kernel_shared.measure import Case
 from kernel_shared.timing import gpu_ms
 
 # Each tile shape costs a compile. Most of the odd widths lie just past a tile's size, where the most lanes are idle.
-EVEN = (4, 8, 16, 32, 64, 128, 256, 384, 700, 1024, 2048, 4096, 8192, 8208, 32768, 2**17 + 16)
-ODD = (5, 17, 33, 65, 129, 259, 511, 813, 1025, 4097, 8191, 8193, 2**17 + 1)
-COMPILED = (32, 129, 1024, 8193)
+EVEN = (4, 8, 16, 32, 64, 100, 128, 200, 256, 384, 700, 1002, 1024, 2048, 3002, 4096, 8192, 8208, 32768, 2**17 + 16)
+ODD = (5, 17, 33, 65, 129, 259, 511, 813, 1025, 2047, 4097, 8191, 8193, 32769, 2**17 + 1)
+COMPILED = (5, 8, 32, 33, 128, 129, 813, 1024, 4096, 8193, 32768, 2**17 + 1)
 ELEMENTS = 1 << 26
 HEADS = 4
 SLICE_ELEMENTS = 1 << 18

@@ -6,13 +6,13 @@ from fused_softmax import fused_softmax, reference
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads
 
-WIDTHS = [(1, 16), (17, 64), (8193, 9000), (65, 300), (301, 1100)]
+WIDTHS = [(1, 16), (17, 64), (8193, 9000), (65, 300), (301, 1100), (1101, 8192), (16385, 20000)]
 
 
 def test_softmax(draws, device):
     dtype = draws.form(torch.float16, torch.bfloat16, torch.float32)
     width = draws.integer(*WIDTHS[draws.form_number % len(WIDTHS)])
-    longest = 12 if device.type == "cuda" and width < 8192 else 3
+    longest = 12 if device.type == "cuda" and width <= 1100 else 3
     shape = [*(draws.integer(1, longest) for _ in range(draws.form(1, 2, 3, 4, 4))), width]
 
     def broadcast_shape():

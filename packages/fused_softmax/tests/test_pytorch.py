@@ -102,8 +102,8 @@ def test_new_lengths_compile_nothing_new(device, tmp_path):
     with testing.recorded_compiles() as compiles:
         for size in range(1, 301):
             fresh.fused_softmax(*random_inputs(device, size))
-    # Twelve tile widths, each with up to four alignments.
-    assert 0 < len(compiles) <= 48
+    # At most four tile widths per doubling, each with up to four alignments.
+    assert 0 < len(compiles) <= 52
 
 
 @pytest.mark.parametrize("width", [40, _tuning.LONGEST_HELD_ROW + 8])

@@ -10,7 +10,7 @@ LONGEST_HELD_ROW = 8192
 
 Loads: TypeAlias = Literal["plain", "fenced", "prefetched"]
 """A fence has all of a step's loads issued before any is used, which takes registers. Rows that are read twice always
-have one. To prefetch is to fence, and on NVIDIA GPUs also to ask L2 for the next step's input."""
+have one. To prefetch is to fence, and on NVIDIA GPUs also to ask L2 for the next tile or block."""
 
 
 class Tiles(NamedTuple):
@@ -34,7 +34,7 @@ class Row(NamedTuple):
 
 PORTABLE = (
     Row(32, Tiles(16, "prefetched", 4, 8), Tiles(16, "fenced", 64, 8)),
-    Row(128, Tiles(16, "prefetched", 4, 16), Tiles(16, "fenced", 64, 16)),
+    Row(128, Tiles(16, "prefetched", 4, 32), Tiles(16, "fenced", 64, 16)),
     Row(256, Tiles(32, "prefetched", 2, 64), Tiles(16, "prefetched", 32)),
     Row(768, Tiles(32, "plain", 2, 128), Tiles(16, "plain", 64, 128)),
     Row(1024, Tiles(32, "fenced", 16), Tiles(16, "fenced", 64, 256)),
@@ -53,8 +53,8 @@ PORTABLE_UNALIGNED = (
 )
 
 
-def select_tiles(width: int, alignment: int, backward: bool) -> Tiles:
-    """`alignment` is the number of elements that can be moved as one vector."""
-    table = PORTABLE if alignment > 1 else PORTABLE_UNALIGNED
+def select_tiles(width: int, vector: int, backward: bool) -> Tiles:
+    """`vector` is the number of elements that can be moved as one vector."""
+    table = PORTABLE if vector > 1 else PORTABLE_UNALIGNED
     row = next((row for row in table if width <= row.widest), table[-1])
     return row.backward if backward else row.forward

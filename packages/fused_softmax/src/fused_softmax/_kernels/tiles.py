@@ -101,13 +101,13 @@ def load(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor, R
 
 
 @triton.jit
-def finish_issuing_loads(step: tl.tensor, FENCE: tl.constexpr) -> None:
-    """Without this, ptxas delays each row's load until the row before is done, and too few bytes are in flight."""
+def finish_issuing_loads(index: tl.tensor, FENCE: tl.constexpr) -> None:
+    """Without this, ptxas delays each load until earlier values are used, and too few bytes are in flight."""
     if FENCE:
-        # ptxas may lift arithmetic above a barrier, but not above a loop. This one never runs: no step is negative.
-        while step < 0:
+        # ptxas may lift arithmetic above a barrier, but not above a loop. This one never runs: no index is negative.
+        while index < 0:
             tl.debug_barrier()
-            step *= 2
+            index *= 2
     else:
         tl.debug_barrier()
 
