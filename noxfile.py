@@ -63,7 +63,9 @@ def gpu(session: nox.Session, package: str) -> None:
 @each_package
 def quick(session: nox.Session, package: str) -> None:
     """Run the few GPU tests that take under a minute, compiling included."""
-    gpu_tests(session, package, "-m", "quick")
+    # Collecting the other files would import transformers and the like, which takes longer than the tests.
+    files = sorted(layout.suite_folder(package).glob("test_*.py"))
+    gpu_tests(session, package, "-m", "quick", *(str(file) for file in files if "mark.quick" in file.read_text()))
 
 
 @nox.session
