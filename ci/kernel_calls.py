@@ -52,7 +52,7 @@ def _fp8_index(package: Any, every_row: bool) -> None:
 
 
 def _fused_softmax(package: Any, every_row: bool) -> None:
-    even, odd = (32, 128, 256, 768, 1024, 8192, 9000, 20000), (127, 511, 2047, 8191, 9001, 20001)
+    even, odd = (32, 128, 224, 256, 768, 1024, 8192, 9000, 20000), (127, 511, 2047, 8191, 9001, 20001)
     for width in even + odd if every_row else (129, 384, 9000):
         mask = torch.empty(1, 8, width, dtype=torch.bool)
         package.fused_softmax(_leaf(1, 8, 4, 16, width), mask, _leaf(1, 1, 4, 16, width)).sum().backward()

@@ -33,9 +33,10 @@ class Row(NamedTuple):
 
 
 PORTABLE = (
-    Row(32, Tiles(16, "prefetched", 4, 8), Tiles(16, "fenced", 64, 8)),
+    Row(32, Tiles(16, "prefetched", 4, 16), Tiles(16, "fenced", 64, 8)),
     Row(128, Tiles(16, "prefetched", 4, 32), Tiles(16, "fenced", 64, 16)),
-    Row(256, Tiles(32, "prefetched", 2, 64), Tiles(16, "prefetched", 32)),
+    Row(224, Tiles(32, "prefetched", 4, 64), Tiles(16, "prefetched", 32)),
+    Row(256, Tiles(32, "prefetched", 2, 64), Tiles(16, "fenced", 64)),
     Row(768, Tiles(32, "plain", 2, 128), Tiles(16, "plain", 64, 128)),
     Row(1024, Tiles(32, "fenced", 16), Tiles(16, "fenced", 64, 256)),
     Row(LONGEST_HELD_ROW, Tiles(32, "plain", 4), Tiles(32, "plain", 16)),
