@@ -27,10 +27,11 @@ def draw(source: Path, target: Path) -> None:
     for axes, (panel, title) in zip(figure.subplots(1, 2, sharey=True), PANELS.items(), strict=True):
         axes.axhline(rates[f"{panel}, TB/s"]["copy"], color="0.4", linestyle="--", label="plain copy")
         ours, compiled = (series(rates, panel, contender) for contender in ("ours", "torch.compile"))
-        for parity, name, marker in ((0, "even", "o"), (1, "odd", "s")):
-            widths = [width for width in ours if width % 2 == parity]
-            axes.plot(widths, [ours[width] for width in widths], marker=marker, label=f"fused_softmax, {name} K")
-        axes.plot(list(compiled), list(compiled.values()), "kx", label="torch.compile")
+        for parity, name in enumerate(("even", "odd")):
+            for points, style, contender in ((ours, "o-", "fused_softmax"), (compiled, "x:", "torch.compile")):
+                widths = [width for width in points if width % 2 == parity]
+                label = f"{contender}, {name} K"
+                axes.plot(widths, [points[width] for width in widths], f"C{parity}{style}", label=label)
         axes.set_xscale("log", base=2)
         ticks = [4**power for power in range(1, 9)]
         axes.set_xticks(ticks, [str(tick) for tick in ticks])
@@ -38,7 +39,7 @@ def draw(source: Path, target: Path) -> None:
         axes.grid(alpha=0.3)
     first = figure.axes[0]
     first.set(ylabel="Necessary bytes moved, TB/s", ylim=(0, None))
-    figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.legend(*first.get_legend_handles_labels(), loc="outside lower center", ncols=5, frameon=False)
     software = ", ".join(f"{name} {versions[name]}" for name in ("torch", "triton") if name in versions)
     figure.suptitle(f"bf16 softmax with a mask and a bias: {results['gpu']}, {software}")
     # The same results then give the same file.
