@@ -19,7 +19,8 @@ from .gpus import check_card
 from .layout import PACKAGES, source_folder, suite_folder
 from .run_tests import visible_card
 
-_SELECTION = ["-k", "test_properties or test_bad_values or test_direct", "--cases", str(FORMS)]
+# No CUDA graph can be captured while the caching allocator is off.
+_SELECTION = ["-k", "(test_properties or test_bad_values or test_direct) and not graph", "--cases", str(FORMS)]
 
 
 def kernel_names(package: str, hopper: bool) -> set[str]:
