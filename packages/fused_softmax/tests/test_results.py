@@ -222,6 +222,15 @@ def test_non_finite_values_behave_as_in_torch(device, backend, width, masked):
         assert not got[:, shown:].any()
 
 
+def test_gradients_start_from_the_rounded_weights_even_after_a_float32_bias(device):
+    x, grad = torch.randn(2, 32, 65, device=device, dtype=torch.bfloat16)
+    bias = torch.zeros(65, device=device)
+    bias[0] = 10  # One weight near 1, whose rounding error is no longer small beside the gradient.
+    output, grad_input, _ = run(fused_softmax, x, None, [bias], grad, backend="triton")
+    weights = output.double()
+    assert_close(grad_input, weights * (grad - (weights * grad).sum(-1, keepdim=True)))
+
+
 @pytest.mark.parametrize("shape", [(2, 3, 2, 3, 16), (1, 2, 1, 1, STREAMED)])
 def test_any_strides(device, shape):
     x, mask, bias = map(scrambled, alphafold_inputs(device, shape))
