@@ -1,4 +1,4 @@
-"""Tile tables, measured on an H100 with `benchmarks/tune.py` and `benchmarks/tune_widths.py`.
+"""Tile tables, measured on an H100. `benchmarks/tune.py` and `benchmarks/tune_widths.py` sweep them.
 
 Every GPU gets them, since shared memory holds little more than the warps' partial sums.
 """
