@@ -44,6 +44,19 @@ def peak_mib(call: Callable[[], object]) -> float:
     return peak_bytes(call) / 2**20
 
 
+def matching(
+    cases: Sequence[Case], parser: argparse.ArgumentParser, pattern: str, noun: str, label: Callable[[Case], str]
+) -> list[Case]:
+    """The cases whose label matches `--only`. A malformed pattern, or one that matches none, ends the command."""
+    try:
+        chosen = [case for case in cases if re.search(pattern, label(case))]
+    except re.error as error:
+        parser.error(f"--only must be a regular expression: {error}")
+    if not chosen:
+        parser.error(f"no {noun} matches {pattern!r}")
+    return chosen
+
+
 def main(cases: Sequence[Case], results_folder: Path) -> None:
     """Time `cases`, in which each workload starts with the contender `OURS`, and print each peer's ratio to it."""
     parser = argparse.ArgumentParser(description="Time the kernel beside its peers.")
@@ -56,12 +69,7 @@ def main(cases: Sequence[Case], results_folder: Path) -> None:
     options = parser.parse_args()
     if options.save and options.only:
         parser.error("--save replaces the whole file, so it cannot be combined with --only")
-    try:
-        cases = [case for case in cases if re.search(options.only, f"{case.workload}: {case.contender}")]
-    except re.error as error:
-        parser.error(f"--only must be a regular expression: {error}")
-    if not cases:
-        parser.error(f"no case matches {options.only!r}")
+    cases = matching(cases, parser, options.only, "case", lambda case: f"{case.workload}: {case.contender}")
 
     saved = _load(options.compare_with) if options.compare_with else None
     workloads = len({case.workload for case in cases})

@@ -2,13 +2,13 @@
 
 import argparse
 import itertools
-import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import ModuleType
 from typing import Any
 from unittest import mock
 
+from .benchmark import matching
 from .measure import Case, measure
 from .timing import gpu_ms
 
@@ -33,12 +33,7 @@ def main(cases: Sequence[Case]) -> None:
     parser = argparse.ArgumentParser(description="Time candidate rows for the tile tables, fastest first.")
     parser.add_argument("--only", default="", metavar="REGEX", help="sweep the workloads whose name matches")
     options = parser.parse_args()
-    try:
-        cases = [case for case in cases if re.search(options.only, case.workload)]
-    except re.error as error:
-        parser.error(f"--only must be a regular expression: {error}")
-    if not cases:
-        parser.error(f"no workload matches {options.only!r}")
+    cases = matching(cases, parser, options.only, "workload", lambda case: case.workload)
     for workload, group in itertools.groupby(measure(cases), lambda result: result.case.workload):
         print(workload)
         for case, time, difference, problem in sorted(group, key=lambda result: result.time or float("inf")):
