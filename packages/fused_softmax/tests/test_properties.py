@@ -30,10 +30,7 @@ def test_softmax(draws, device):
     def run(function, *inputs, **options):
         return output_and_grads(lambda x, *biases: function(x, mask, biases, scale=scale, **options), inputs, grad)
 
-    actual = run(fused_softmax, x, *biases, backend="triton")
-    # The kernel's gradients start from the rounded weights. After a float32 bias, PyTorch would keep unrounded ones.
-    with torch.autograd.graph.saved_tensors_hooks(lambda y: y.to(dtype).to(y.dtype), lambda y: y):
-        eager = run(reference.fused_softmax, x, *biases)
+    actual, eager = run(fused_softmax, x, *biases, backend="triton"), run(reference.fused_softmax, x, *biases)
     exact = run(reference.fused_softmax, *(each.double() for each in (x, *biases)))
     for index, (got, plain, wanted) in enumerate(zip(actual, eager, exact, strict=True)):
         if index >= 2 and got.shape[-1] == 1:  # Softmax ignores a constant, so only rounding is left.

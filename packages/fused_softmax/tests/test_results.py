@@ -160,6 +160,33 @@ def test_a_float32_bias_does_not_overflow_float16(device, backend):
     assert fused_softmax(x, None, torch.full((2,), -1e9, device=device), backend=backend).tolist() == [0.5, 0.5]
 
 
+@BOTH_KERNELS
+@pytest.mark.parametrize(
+    ("x", "scale", "biases"),
+    [
+        ([-17, -18, -20, -19], 1, [-65504]),
+        ([20, 19, 17, 18], 1, [65504]),
+        ([-17, -18, -20, -19], 1, [-65504, -65504]),
+        ([-1017, -1018, -1020, -1019], 1, [-65504, 65504]),
+        ([-1024] * 4, 128, [[3, 2, 0, 1]]),
+    ],
+    ids=["below", "above", "twice", "there and back", "scaled"],
+)
+def test_rounding_the_logits_does_not_overflow_float16(device, backend, width, x, scale, biases):
+    def padded(values):
+        row = torch.full((width,), -INF, device=device, dtype=torch.float16)
+        row[:4] = torch.tensor(values)
+        return row
+
+    x, *biases = map(padded, (x, *biases))
+    grad = torch.randn_like(x)
+    actual = run(fused_softmax, x, None, biases, grad, scale=scale, backend=backend)
+    assert actual[0][:4].tolist() == pytest.approx([0.644, 0.237, 0.032, 0.087], abs=1e-3)
+    expected = run(reference.fused_softmax, x.double(), None, [bias.double() for bias in biases], grad, scale=scale)
+    for got, wanted in zip(actual, expected, strict=True):
+        assert_close(got, wanted)
+
+
 def test_hiding_is_not_a_finite_penalty(device, backend):
     x, mask = torch.tensor([[-20000.0, -20001, 5], [1, 1, 0]], device=device)
     output = fused_softmax(x, mask, backend=backend).tolist()
@@ -222,13 +249,14 @@ def test_non_finite_values_behave_as_in_torch(device, backend, width, masked):
         assert not got[:, shown:].any()
 
 
-def test_gradients_start_from_the_rounded_weights_even_after_a_float32_bias(device):
-    x, grad = torch.randn(2, 32, 65, device=device, dtype=torch.bfloat16)
-    bias = torch.zeros(65, device=device)
-    bias[0] = 10  # One weight near 1, whose rounding error is no longer small beside the gradient.
-    output, grad_input, _ = run(fused_softmax, x, None, [bias], grad, backend="triton")
-    weights = output.double()
-    assert_close(grad_input, weights * (grad - (weights * grad).sum(-1, keepdim=True)))
+@pytest.mark.parametrize("width", [65, STREAMED])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_gradients_beside_a_weight_near_one(device, dtype, width):
+    """That weight's rounding error is as large as its gradient. After a float32 bias, eager PyTorch has none."""
+    x, grad = torch.randn(2, 4, width, device=device, dtype=dtype)
+    bias = torch.zeros(4, width, device=device)
+    bias[:, 0] = math.log(width) + torch.arange(4, 8, device=device)
+    assert_matches_reference(x, None, bias, grad=grad)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 2, 3, 16), (1, 2, 1, 1, STREAMED)])

@@ -20,9 +20,7 @@ def fused_softmax(
 ) -> Tensor:
     """See `fused_softmax` in the package."""
     mask, biases = _checks.checked_operands(input, mask, bias, scale, out, for_kernel=False)
-    logits = input * scale
-    for term in biases:
-        logits = logits + term
+    logits = _logits(input, biases, scale)
     if mask is None:
         weights = logits.softmax(-1)
     else:
@@ -32,3 +30,18 @@ def fused_softmax(
         # A NaN elsewhere in the row would otherwise spread to the hidden positions.
         weights = weights.masked_fill(hidden & ~hidden_row, 0.0)
     return weights.to(input.dtype) if out is None else out.copy_(weights)
+
+
+def _logits(input: Tensor, biases: list[Tensor], scale: float) -> Tensor:
+    """Eager PyTorch's `input * scale + biases`, except that what would overflow float16 stays in float32."""
+    dtype, logits = input.dtype, input.float() if input.dtype == torch.float16 else input
+    logits = _rounded(logits * scale, dtype)
+    for term in biases:
+        dtype = torch.promote_types(dtype, term.dtype)
+        logits = _rounded(logits + term, dtype)
+    return logits
+
+
+def _rounded(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    rounded = logits.to(dtype)
+    return logits.where(rounded.isinf(), rounded) if dtype == torch.float16 else rounded

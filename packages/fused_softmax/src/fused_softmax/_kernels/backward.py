@@ -1,4 +1,4 @@
-"""grad_logits = output * (grad_output - sum(output * grad_output)) at visible positions, and 0 at hidden ones.
+"""grad_logits = output * (grad_output - its mean, weighted by output) at visible positions, and 0 at hidden ones.
 
 The input's gradient is `scale * grad_logits`. Programs own the same rows as in the forward pass. `backward_kernel`
 also sums `grad_logits`, in a fixed order: over its walk for the biases that the steps share, and over each tile's rows
@@ -33,6 +33,15 @@ def _decoded(loaded: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     visible = mask_values != 0
     # A loss such as log(output) sends infinite gradients to the hidden positions.
     return weights.to(tl.float32), tl.where(visible, grads.to(tl.float32), 0.0), visible
+
+
+@triton.jit
+def _mean_grad(products: tl.tensor, weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Weights that were rounded to DTYPE no longer add up to 1, which beside one near 1 would swamp the gradient."""
+    mean = tl.sum(products, 1, keep_dims=True)
+    if not DTYPE.is_fp32():
+        mean *= 2 - tl.sum(weights, 1, keep_dims=True)  # As good as dividing by a sum so close to 1.
+    return mean
 
 
 @triton.jit
@@ -94,10 +103,11 @@ def backward_kernel(
         blocks: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             blocks += (_decoded(loaded[chunk]),)
-        products = blocks[0][0] * blocks[0][1]
+        products, weights = blocks[0][0] * blocks[0][1], blocks[0][0]
         for chunk in tl.static_range(1, CHUNKS):
             products = tl.fma(blocks[chunk][0], blocks[chunk][1], products)
-        mean_grad = tl.sum(products, 1, keep_dims=True)
+            weights += blocks[chunk][0]
+        mean_grad = _mean_grad(products, weights, output.pointer.dtype.element_ty)
 
         new_sums: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
@@ -137,6 +147,12 @@ def _streamed_block(
 
 
 @triton.jit
+def _thread_sums(block: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """One sum for each thread, which takes no exchange between them and only one register."""
+    return tl.sum(tl.sum(tl.reshape(block, (block.shape[1] // (THREADS * VECTOR), THREADS, VECTOR)), 2), 0)
+
+
+@triton.jit
 def streamed_backward_kernel(
     output: tl.tuple,
     grad_output: tl.tuple,
@@ -147,10 +163,11 @@ def streamed_backward_kernel(
     extents: tl.tuple,
     BLOCK_COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
+    THREADS: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
     tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
-    products = tl.zeros((1, BLOCK_COLUMNS), tl.float32)
+    products, totals = tl.zeros((1, BLOCK_COLUMNS), tl.float32), tl.zeros((THREADS,), tl.float32)
     # Only the last block needs its columns checked against the width. It is read once, and written first.
     last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
     for start in range(0, last, BLOCK_COLUMNS):
@@ -158,9 +175,11 @@ def streamed_backward_kernel(
             prefetch(output, tile, 0, start + BLOCK_COLUMNS, PROBES)
             prefetch(grad_output, tile, 0, start + BLOCK_COLUMNS, PROBES)
         weights, grads, _visible = _streamed_block(output, grad_output, mask, tile, start, False)
-        products = tl.fma(weights, grads, products)
+        products, totals = tl.fma(weights, grads, products), totals + _thread_sums(weights, THREADS, VECTOR)
     last_block = _streamed_block(output, grad_output, mask, tile, last, True)
-    mean_grad = tl.sum(tl.fma(last_block[0], last_block[1], products), 1, keep_dims=True)
+    products = tl.fma(last_block[0], last_block[1], products)
+    totals += _thread_sums(last_block[0], THREADS, VECTOR)
+    mean_grad = _mean_grad(products, totals[None, :], output.pointer.dtype.element_ty)
     _store_gradients(last_block, mean_grad, grad_input, grad_logits, scale, tile, 0, last, True)
     # Going backwards meets first the blocks that are likeliest to be still in a cache.
     for distance in range(0, last, BLOCK_COLUMNS):

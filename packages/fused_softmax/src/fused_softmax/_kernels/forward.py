@@ -18,19 +18,25 @@ def _exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scaled(x: tl.tensor, scale: tl.tensor | None) -> tl.tensor:
-    if scale is not None:
-        x = (x.to(tl.float32) * scale).to(x.dtype)
-    return x
+def _rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """`x` rounded to DTYPE, but still float32. What would overflow float16 is left as it is."""
+    rounded = x.to(DTYPE).to(tl.float32)
+    if DTYPE.is_fp16():
+        rounded = tl.where(tl.abs(rounded) == float("inf"), x, rounded)
+    return rounded
 
 
 @triton.jit
-def _plus(logits: tl.tensor, bias: tl.tensor) -> tl.tensor:
-    """The sum in the dtype that PyTorch would give it."""
-    total = logits.to(tl.float32) + bias.to(tl.float32)
-    if logits.dtype == bias.dtype:
-        total = total.to(logits.dtype)
-    return total
+def _logits(x: tl.tensor, scale: tl.tensor | None, biases: tl.tuple) -> tl.tensor:
+    """Each step is rounded to the dtype that PyTorch would give it, which is float32 once two dtypes have met."""
+    logits = x.to(tl.float32)
+    if scale is not None:
+        logits = _rounded(logits * scale, x.dtype)
+    for index in tl.static_range(len(biases)):
+        logits += biases[index].to(tl.float32)
+        if biases[0].dtype == x.dtype and biases[index].dtype == x.dtype:
+            logits = _rounded(logits, x.dtype)
+    return logits
 
 
 @triton.jit
@@ -81,20 +87,14 @@ def _hidden_value(seen: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _plus_bias(
-    logits: tl.tensor,
-    bias: tl.tuple,
-    held: tl.tensor,
-    tile: tl.tuple,
-    step: tl.tensor,
-    start: tl.tensor,
-    RAGGED: tl.constexpr,
+def _bias_chunk(
+    bias: tl.tuple, held: tl.tensor, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
 ) -> tl.tensor:
     if bias.held:
         values = held
     else:
         values = load(bias, tile, step, start, RAGGED)
-    return _plus(logits, values)
+    return values
 
 
 @triton.jit
@@ -129,14 +129,18 @@ def forward_kernel(
         finish_issuing_loads(step, FENCE)
         logits: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            x = _scaled(inputs[chunk], scale)
+            biases: tl.tuple = ()
             if first_bias is not None:
-                x = _plus_bias(x, first_bias, first_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1)
-            if second_bias is not None:
-                x = _plus_bias(
-                    x, second_bias, second_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1
+                biases += (
+                    _bias_chunk(first_bias, first_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),
                 )
-            logits += (tl.where(masks[chunk] != 0, x.to(tl.float32), float("-inf")),)
+            if second_bias is not None:
+                biases += (
+                    _bias_chunk(
+                        second_bias, second_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1
+                    ),
+                )
+            logits += (tl.where(masks[chunk] != 0, _logits(inputs[chunk], scale, biases), float("-inf")),)
         peaks = logits[0]
         for chunk in tl.static_range(1, CHUNKS):
             peaks = tl.maximum(peaks, logits[chunk])
@@ -175,17 +179,13 @@ def _streamed_logits(
     RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     x, masks = load(input, tile, 0, start, RAGGED), load_mask(mask, tile, 0, start, RAGGED)
+    biases: tl.tuple = ()
     if first_bias is not None:
-        first = load(first_bias, tile, 0, start, RAGGED)
+        biases += (load(first_bias, tile, 0, start, RAGGED),)
     if second_bias is not None:
-        second = load(second_bias, tile, 0, start, RAGGED)
+        biases += (load(second_bias, tile, 0, start, RAGGED),)
     finish_issuing_loads(start, FENCE=True)
-    x = _scaled(x, scale)
-    if first_bias is not None:
-        x = _plus(x, first)
-    if second_bias is not None:
-        x = _plus(x, second)
-    return tl.where(masks != 0, x.to(tl.float32), float("-inf")), masks != 0
+    return tl.where(masks != 0, _logits(x, scale, biases), float("-inf")), masks != 0
 
 
 @triton.jit
