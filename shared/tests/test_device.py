@@ -54,12 +54,14 @@ def test_features(vendor, capability, bf16, fp8, hopper):
 
 
 @pytest.mark.parametrize(("name", "switches"), [("cpu", False), ("cuda:0", False), ("cuda:1", True)])
-def test_only_another_gpu_is_switched_to(name, switches):
+def test_another_gpu_is_switched_to_and_the_current_one_is_bound(name, switches):
     target = torch.device(name)
     with (
         mock.patch.object(torch.cuda, "current_device", return_value=0),
         mock.patch.object(torch.cuda, "device") as switch,
+        mock.patch.object(torch.cuda, "set_device") as bind,
         on_device(target),
     ):
         assert switch.call_args_list == ([mock.call(target)] if switches else [])
         assert switch.return_value.__enter__.called is switches
+        assert bind.call_args_list == ([mock.call(0)] if name == "cuda:0" else [])

@@ -45,6 +45,10 @@ _ALREADY_CURRENT = contextlib.nullcontext()
 
 def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     """Make `device` current, since Triton launches on the current device wherever the tensors are."""
-    if device.type != "cuda" or device.index == torch.cuda.current_device():
+    if device.type != "cuda":
         return _ALREADY_CURRENT
-    return torch.cuda.device(device)
+    if device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    # A new thread has a current device but no context until it does this, and a TMA descriptor cannot be made without.
+    torch.cuda.set_device(device.index)
+    return _ALREADY_CURRENT
