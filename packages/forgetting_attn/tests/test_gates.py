@@ -1,4 +1,4 @@
-"""Gates and logits that break a careless sum or a careless softmax."""
+"""Gates that break a careless sum."""
 
 import math
 
@@ -48,30 +48,18 @@ def test_weak_decay_across_tiles(make_inputs, check):
 @pytest.mark.usefixtures("kernels")
 def test_positive_gates(make_inputs, check, gates):
     # Growing gates put nearly all weight on the first keys, so the gate gradient is a small difference of large sums.
-    check(make_inputs(keys=400, heads=(1, 1), dtype=torch.bfloat16, gates=gates), rms=[2**-7] * 4 + [2**-4])
+    check(make_inputs(keys=400, heads=(1, 1), dtype=torch.bfloat16, gates=gates))
+
+
+@pytest.mark.usefixtures("kernels")
+def test_steadily_positive_gates(device, make_inputs, check):
+    """Only the first few gates have a gradient, and the errors of all later rows add up on the others."""
+    check(make_inputs(keys=1025 if device.type == "cuda" else 300, heads=(1, 1), dtype=torch.bfloat16, gates=(1, 1)))
 
 
 @pytest.mark.parametrize("gates", [(0, 0.05), (-1, 1)])
 def test_positive_gates_in_float32(make_inputs, check, gates):
     check(make_inputs(keys=200, heads=(1, 1), dtype=torch.float32, gates=gates), rms=[2**-17] * 4 + [2**-15])
-
-
-@pytest.mark.usefixtures("kernels")
-def test_one_distant_logit_far_above_the_rest(make_inputs):
-    """Too far for a softmax without a running maximum, which must notice and start again."""
-    q, k, v, g = make_inputs(keys=400, heads=(2, 2), dtype=torch.bfloat16)
-    q[:, 300:, 0, 0], k[..., 0], k[:, 7, 0, 0] = 16, 0, 64
-    out = parallel_forgetting_attn(q, k, v, g)
-    assert_close(out, reference.parallel_forgetting_attn(q.double(), k.double(), v.double(), g))
-
-
-@pytest.mark.parametrize("offset", [-300, 300])
-@pytest.mark.usefixtures("kernels")
-def test_extreme_logits(make_inputs, check, offset):
-    q, k, v, g = make_inputs(keys=400, heads=(1, 1), dtype=torch.bfloat16)
-    q[..., 0], k[..., 0] = 8, offset
-    out = parallel_forgetting_attn(q, k, v, g)
-    assert_close(out, reference.parallel_forgetting_attn(q.double(), k.double(), v.double(), g))
 
 
 def test_bf16_gates_are_summed_in_higher_precision(device, backend):

@@ -1,8 +1,8 @@
 """Runs the Hopper kernels under Triton's interpreter, which has no Gluon of its own.
 
-This checks their arithmetic and their protocol, but not their layouts, fences or barriers within a warpgroup. The
-partitions take turns in a seeded random order. Asynchronous work is as unkind as it may be: a copy spoils its buffer
-at once and lands only when it is awaited, and a matmul reads its operands only when it is awaited.
+This checks their arithmetic, their protocol and their fences, but not their layouts, or races between the threads of
+a warpgroup. The partitions take turns in a seeded random order. Asynchronous work is as unkind as it may be: a copy
+spoils its buffer at once and lands only when it is awaited, and a matmul reads its operands only when it is awaited.
 """
 
 import functools
@@ -17,9 +17,11 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, _get_np_dtype
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from . import fence_model
+
 _SAME_AS_IN_TRITON = (
-    "assume atomic_add cast cdiv exp2 load log2 max maximum min minimum num_programs program_id static_range store sum "
-    "where zeros_like"
+    "abs assume atomic_add cast cdiv exp2 fma load log2 max maximum min minimum num_programs program_id static_range "
+    "store sum where zeros_like"
 )
 _LAYOUTS = "Blocked DistributedLinear DotOperand NVMMADistributed NVMMAShared Slice SwizzledShared"
 
@@ -76,6 +78,7 @@ _running: list[_Turns] = []
 
 
 def _warp_specialize(partitions: Sequence[tuple[Any, tuple[Any, ...]]], *_warps_and_registers: object) -> None:
+    fence_model.barrier()
     _running[:] = [_Turns([functools.partial(function, *arguments) for function, arguments in partitions])]
     _running[0].run()
 
@@ -83,24 +86,32 @@ def _warp_specialize(partitions: Sequence[tuple[Any, tuple[Any, ...]]], *_warps_
 class _Shared:
     """A view of shared memory."""
 
-    def __init__(self, dtype: tl.dtype, data: np.ndarray[Any, Any]) -> None:
-        self.dtype, self.data, self.shape = dtype, data, data.shape
+    def __init__(self, dtype: tl.dtype, data: np.ndarray[Any, Any], accesses: fence_model.Accesses) -> None:
+        self.dtype, self.data, self.shape, self.accesses = dtype, data, data.shape, accesses
 
     def index(self, index: Any) -> "_Shared":
         if not 0 <= _int(index) < self.shape[0]:
             raise IndexError(f"index {_int(index)} is outside shared memory of shape {self.shape}")
-        return _Shared(self.dtype, self.data[_int(index)])
+        return _Shared(self.dtype, self.data[_int(index)], self.accesses)
 
     def slice(self, start: Any, length: Any) -> "_Shared":
-        return _Shared(self.dtype, self.data[_int(start) : _int(start) + _int(length)])
+        return _Shared(self.dtype, self.data[_int(start) : _int(start) + _int(length)], self.accesses)
 
     def permute(self, order: tuple[int, ...]) -> "_Shared":
-        return _Shared(self.dtype, self.data.transpose(order))
+        return _Shared(self.dtype, self.data.transpose(order), self.accesses)
 
-    def load(self, _layout: None = None) -> tl.tensor:
-        return tl.tensor(TensorHandle(self.data.copy(), self.dtype), tl.block_type(self.dtype, list(self.shape)))
+    def load(self, _layout: None) -> tl.tensor:
+        self.accesses.add("load", self.data)
+        return self.read()
 
     def store(self, values: tl.tensor) -> None:
+        self.accesses.add("store", self.data)
+        self.write(values)
+
+    def read(self) -> tl.tensor:
+        return tl.tensor(TensorHandle(self.data.copy(), self.dtype), tl.block_type(self.dtype, list(self.shape)))
+
+    def write(self, values: tl.tensor) -> None:
         if values.dtype != self.dtype or values.handle.data.shape != self.shape:
             raise TypeError(f"cannot store {values.type} in {self.dtype}{self.shape}")
         self.data[...] = values.handle.data
@@ -111,9 +122,10 @@ class _Shared:
 
 
 def _allocate(dtype: tl.dtype, shape: Sequence[Any], _layout: None) -> _Shared:
+    sizes = [_int(size) for size in shape]
     if dtype == tl.int64:  # Only barriers have this type.
-        return _Shared(dtype, np.full([_int(size) for size in shape], None))
-    return _Shared(dtype, np.empty([_int(size) for size in shape], _get_np_dtype(dtype))).spoil()
+        return _Shared(dtype, np.full(sizes, None), fence_model.Accesses())
+    return _Shared(dtype, np.empty(sizes, _get_np_dtype(dtype)), fence_model.Accesses()).spoil()
 
 
 class _Barrier:
@@ -143,6 +155,7 @@ class _Barrier:
 
 
 def _init(barrier: _Shared, count: Any) -> None:
+    barrier.accesses.add("store", barrier.data)
     barrier.data[0] = _Barrier(_int(count))
 
 
@@ -162,15 +175,21 @@ def _wait(barrier: _Shared, phase: Any, pred: Any = True) -> None:
 
 
 def _async_load(descriptor: Any, coordinates: list[Any], barrier: _Shared, target: _Shared) -> None:
+    for written in (barrier, target):
+        written.accesses.check("a TMA copy", written.data, writes=True)
     tile = descriptor.load(coordinates).reshape(target.shape)
     barrier.data[0].announced_bytes -= target.spoil().data.nbytes
-    barrier.data[0].copies.append(lambda: target.store(tile))
+    barrier.data[0].copies.append(lambda: target.write(tile))
 
 
 def _matmul(left: Any, right: _Shared, accumulator: tl.tensor, *, use_acc: bool = True, is_async: bool = False) -> Any:
+    for operand in (left, right):
+        if isinstance(operand, _Shared):
+            operand.accesses.check("a matmul", operand.data, writes=False)
+
     def finish() -> tl.tensor:
         return tl.dot(
-            left.load() if isinstance(left, _Shared) else left, right.load(), accumulator if use_acc else None
+            left.read() if isinstance(left, _Shared) else left, right.read(), accumulator if use_acc else None
         )
 
     return finish if is_async else finish()
@@ -187,7 +206,7 @@ def _int(value: Any) -> int:
 
 
 def _nothing(*_: object, **__: object) -> None:
-    """Stands for a layout, a fence, or a barrier within a partition."""
+    """Stands for a layout."""
 
 
 def _late(name: str) -> Callable[..., Any]:
@@ -217,7 +236,7 @@ def install() -> None:
     language |= {
         "allocate_shared_memory": _allocate,
         "arange": lambda start, stop, _layout: tl.arange(start, stop),
-        "barrier": _nothing,
+        "barrier": fence_model.barrier,
         "convert_layout": lambda values, _layout: values,
         "full": lambda shape, value, dtype, _layout: tl.full(shape, value, dtype),
         "to_tensor": lambda value: interpreter_semantic.to_tensor(value),
@@ -226,7 +245,7 @@ def install() -> None:
     }
     vars(gluon.language).update(language)
     vars(gluon).update(jit=_jit, constexpr_function=lambda _: _nothing)
-    vars(hopper).update(fence_async_shared=_nothing, warpgroup_mma=_matmul, warpgroup_mma_wait=_await_matmuls)
+    vars(hopper).update(fence_async_shared=fence_model.fence, warpgroup_mma=_matmul, warpgroup_mma_wait=_await_matmuls)
     vars(hopper.mbarrier).update(MBarrierLayout=_nothing, init=_init, arrive=_arrive, expect=_expect, wait=_wait)
     hopper.tma.async_load = _async_load
     host.TensorDescriptor = _Descriptor

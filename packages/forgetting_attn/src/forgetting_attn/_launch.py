@@ -11,7 +11,7 @@ from ._kernels.blocks import SUMMARY_FIELDS
 from ._kernels.forward import forward_kernel
 from ._kernels.gates import sum_gates_kernel
 from ._kernels.prune import bound_logits_kernel, prune_kernel
-from ._pipelines import LAUNCH_OPTIONS, Pipeline
+from ._pipelines import FORWARD_OPTIONS, Pipeline
 from ._problem import GATE_HEADS, Problem, describe, launch_options, query_blocks
 from ._views import ceil_div, descriptors, heads_per_wave, make_spec, view
 from ._workspace import BLOCK
@@ -44,7 +44,7 @@ def forward(
             schedule, spec = _pipelines.new_schedule(q, blocks), make_spec(BLOCK, row.step, k, v, out)
             for setup in _pipelines.forward_setups(row, q.dtype, gated=True):
                 kernel = forward_kernel_sm90[_pipelines.grid(q, blocks)]
-                kernel(*tensors, schedule, *arguments, spec, setup, **LAUNCH_OPTIONS)
+                kernel(*tensors, schedule, *arguments, spec, setup, **FORWARD_OPTIONS)
         else:
             forward_kernel[(blocks * (BLOCK // row.queries),)](
                 *map(view, (q, k, v, out)),

@@ -9,7 +9,7 @@ from ._kernels.backward_keys import grad_keys_kernel
 from ._kernels.backward_queries import grad_queries_kernel
 from ._kernels.blocks import ROW_FIELDS
 from ._kernels.gates import grad_gates_kernel
-from ._pipelines import LAUNCH_OPTIONS, Pipeline, Setup
+from ._pipelines import BACKWARD_OPTIONS, Pipeline, Setup
 from ._problem import GATE_HEADS, Problem, describe, launch_options, query_blocks
 from ._views import ceil_div, descriptors, heads_per_wave, make_spec, view
 from ._workspace import BLOCK
@@ -78,7 +78,7 @@ def _grad_queries(
             *arguments,
             make_spec(BLOCK, row.step, k, v, out, grad_q),
             Setup(*row, gated=True),
-            **LAUNCH_OPTIONS,
+            **BACKWARD_OPTIONS,
         )
     else:
         grad_queries_kernel[(query_blocks(problem) * (BLOCK // row.queries),)](
@@ -117,7 +117,7 @@ def _grad_keys(
             *arguments,
             make_spec(row.step, BLOCK, grad_k, grad_v),
             Setup(*row, gated=True),
-            **LAUNCH_OPTIONS,
+            **BACKWARD_OPTIONS,
         )
     else:
         grad_keys_kernel[(blocks * tiles_per_block,)](

@@ -17,7 +17,8 @@ SCHEDULE_HEADER = 4
 
 # Three warpgroups share the register file equally at first, and then the loader's gives most of its share away.
 FIRST_REGISTERS = 168
-LAUNCH_OPTIONS = {"num_warps": 4, "maxnreg": FIRST_REGISTERS, "enable_fp_fusion": True}
+BACKWARD_OPTIONS = {"num_warps": 4, "maxnreg": FIRST_REGISTERS, "enable_fp_fusion": True}
+FORWARD_OPTIONS = BACKWARD_OPTIONS | {"enable_fp_fusion": False}  # `_kernels/sm90/attend.py` says why.
 
 
 class Pipeline(NamedTuple):

@@ -10,7 +10,7 @@ from . import _pipelines, _tuning
 from ._device import on_device
 from ._kernels.forward import forward_kernel
 from ._kernels.merge import merge_kernel
-from ._pipelines import LAUNCH_OPTIONS, RESIDENT_TOKENS, Pipeline
+from ._pipelines import FORWARD_OPTIONS, RESIDENT_TOKENS, Pipeline
 from ._problem import Problem, describe, launch_options, make_plan, mask_argument, tuning_shape
 from ._shortcuts import Launch
 from ._views import ceil_div, descriptors, heads_per_wave, make_spec, padded_width, view
@@ -91,7 +91,7 @@ def _pipelined(
         make_spec(RESIDENT_TOKENS, row.step, k, v, out),
     )
     for setup in _pipelines.forward_setups(row, q.dtype, gated=False):
-        forward_kernel_sm90[_pipelines.grid(q, jobs)](*arguments, setup, **LAUNCH_OPTIONS)
+        forward_kernel_sm90[_pipelines.grid(q, jobs)](*arguments, setup, **FORWARD_OPTIONS)
 
 
 def _portable(
@@ -108,12 +108,12 @@ def _portable(
     groups_as_queries: bool,
 ) -> Repeat | None:
     programs = problem.batch_heads * ceil_div(problem.queries, row.queries) * splits
-    launch = Launch(forward_kernel, programs, q.device, **launch_options(row))
+    launch = Launch(forward_kernel, programs, q.device, **launch_options(row, fuses=False))
     q_strides, k_strides, v_strides, out_strides = (view(x)[1] for x in (q, k, v, out))
     k_descriptor, v_descriptor = descriptors(row.tma and problem.keys > 2 * row.keys, row.keys, k, v)
     plan, spec = make_plan(key_mask, row.keys), make_spec(row.queries, row.keys, k, v, q, out)
     wave = heads_per_wave(k, v) * problem.group
-    constants: tuple[Any, ...] = (plan, *problem, wave, splits, spec, problem.scale < 0, groups_as_queries)
+    constants: tuple[Any, ...] = (plan, *problem, wave, splits, spec, groups_as_queries)
 
     def repeat(
         q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, query_mask: Tensor | None, out: Tensor, lse: Tensor

@@ -7,7 +7,7 @@ from ._device import on_device
 from ._kernels.backward_keys import grad_keys_kernel
 from ._kernels.backward_queries import grad_queries_kernel
 from ._kernels.plan import ROW_FIELDS
-from ._pipelines import LAUNCH_OPTIONS, RESIDENT_TOKENS, Pipeline, Setup
+from ._pipelines import BACKWARD_OPTIONS, RESIDENT_TOKENS, Pipeline, Setup
 from ._problem import Problem, describe, launch_options, make_plan, mask_argument, tuning_shape
 from ._views import ceil_div, descriptors, heads_per_wave, make_spec, view
 
@@ -76,7 +76,7 @@ def _grad_queries(
             *arguments,
             make_spec(RESIDENT_TOKENS, row.step, k, v, out, grad_q),
             Setup(*row, gated=False),
-            **LAUNCH_OPTIONS,
+            **BACKWARD_OPTIONS,
         )
     else:
         grad_queries_kernel[(problem.batch_heads * row_length // row.queries,)](
@@ -124,7 +124,7 @@ def _grad_keys(
             *arguments,
             make_spec(row.step, RESIDENT_TOKENS, grad_k, grad_v),
             Setup(*row, gated=False),
-            **LAUNCH_OPTIONS,
+            **BACKWARD_OPTIONS,
         )
     else:
         grad_keys_kernel[(batch_key_heads * ceil_div(problem.keys, row.keys),)](

@@ -39,8 +39,8 @@ def tuning_shape(problem: Problem, *tensors: Tensor) -> _pipelines.Shape:
     return shape if problem.scale > 0 else shape._replace(can_pipeline=False)
 
 
-def launch_options(tiles: _tuning.Tiles) -> dict[str, Any]:
-    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": True}
+def launch_options(tiles: _tuning.Tiles, *, fuses: bool = True) -> dict[str, Any]:
+    return {"num_warps": tiles.warps, "num_stages": tiles.stages, "enable_fp_fusion": fuses}
 
 
 def mask_argument(mask: Tensor | None) -> tuple[Tensor, int, int] | None:

@@ -9,13 +9,10 @@ import triton.language as tl
 
 from .blocks import (
     BLOCK,
-    DELTA,
     LSE,
     PREFIX,
     PREFIX_LOW,
     ROW_FIELDS,
-    ROW_SUM,
-    SHIFT,
     SUFFIX,
     SUM_FIELDS,
     field,
@@ -24,6 +21,7 @@ from .blocks import (
     masked_tile_key_terms,
     masked_tile_start,
     sequence_fields,
+    store_row_terms,
     total_if_block_starts,
 )
 from .tiles import LOG2_E, assign_work, head_of, load_rows, load_whole_tile, store_rows
@@ -74,8 +72,6 @@ def grad_queries_kernel(
     outputs = load_rows(head_of(out, batch, head, origin, SPEC), start, real, SPEC.value_size, SPEC.value_width)
     delta = tl.sum(outputs.to(tl.float32) * grads.to(tl.float32), 1)
     shift = tl.load(field(sums, PREFIX) + rows) - tl.load(field(sums, LSE) + rows)
-    tl.store(field(row_terms, DELTA) + rows, delta)
-    tl.store(field(row_terms, SHIFT) + rows, shift)
     keys = key_range(block, start, first_query, window, SPEC)
     log2_scale = scale * LOG2_E
 
@@ -113,6 +109,5 @@ def grad_queries_kernel(
         result = tl.dot(grad_logits.to(key_tile.dtype), key_tile, result, input_precision=SPEC.precision)
         between += total_if_block_starts(sums, position)
 
-    # This is zero in exact arithmetic, but it holds the rounding of `out`, which must cancel in the gate gradient.
-    tl.store(field(row_terms, ROW_SUM) + rows, row_sum)
+    store_row_terms(row_terms, rows, shift, delta, tl.where(real, row_sum, 0.0))
     store_rows(head_of(grad_q, batch, head, origin, SPEC), start, in_q, result * scale, SPEC.key_size)

@@ -40,8 +40,8 @@ QUERY_SLACK = tl.constexpr(4)  # The largest PREFIX[i] - logit(i, i).
 # rows[head, field, token], for the backward pass
 ROW_FIELDS = tl.constexpr(4)
 SHIFT = tl.constexpr(0)  # PREFIX - LSE.
-DELTA = tl.constexpr(1)  # out . grad_out
-ROW_SUM = tl.constexpr(2)  # Of the logits' gradient.
+DELTA = tl.constexpr(1)  # out . grad_out, without the rounding of `out`.
+ROW_SUM = tl.constexpr(2)  # Of the logits' gradient: what rounding DELTA leaves.
 BALANCE = tl.constexpr(3)  # Its column sum minus its row sum.
 
 
@@ -129,6 +129,19 @@ def sequence_fields(
 @triton.jit
 def field(fields: Fields, FIELD: tl.constexpr) -> tl.tensor:
     return fields.pointer + FIELD * fields.stride
+
+
+@triton.jit
+def store_row_terms(terms: Fields, rows: tl.tensor, shift: tl.tensor, delta: tl.tensor, row_sum: tl.tensor) -> None:
+    """`row_sum` is that of the logits' gradient, as computed with `delta`.
+
+    It would be zero but for the rounding of `out`, so it is just what `delta` lacks. The gates' gradient adds up the
+    errors of all later rows, and would be swamped by them where it is small.
+    """
+    corrected = delta + row_sum
+    tl.store(field(terms, SHIFT) + rows, shift)
+    tl.store(field(terms, DELTA) + rows, corrected)
+    tl.store(field(terms, ROW_SUM) + rows, row_sum - (corrected - delta))
 
 
 @triton.jit

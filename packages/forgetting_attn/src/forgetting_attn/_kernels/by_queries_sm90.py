@@ -136,9 +136,7 @@ def _save_row_terms(
 ) -> None:
     all_rows, heads, slots = saved
     row_terms = sequence_fields(all_rows, job.batch * heads + job.head, job.place, slots, blocks.ROW_FIELDS, BLOCK)
-    gl.store(field(row_terms, blocks.SHIFT) + rows, bias)
-    gl.store(field(row_terms, blocks.DELTA) + rows, delta)
-    gl.store(field(row_terms, blocks.ROW_SUM) + rows, row_sum)
+    blocks.store_row_terms(row_terms, rows, bias, delta, row_sum)
 
 
 @gluon.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window", "wave"])

@@ -9,9 +9,7 @@ import triton
 import triton.language as tl
 
 from .decode_splits import COHORT, deal_slots, pick
-from .tiles import LOG2_E, Head, head_of, load_rows
-
-NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that a split whose keys are all cut off gives no NaN.
+from .tiles import LOG2_E, NO_LOGIT, Head, head_of, load_rows
 
 # statistics[cohort, head, slot, field]
 STATISTICS = tl.constexpr(3)

@@ -23,11 +23,18 @@ from .blocks import (
     sequence_fields,
     total_if_block_starts,
 )
-from .tiles import LOG2_E, Head, assign_work, head_of, load_rows, load_whole_tile, store_rows
-
-NO_LOGIT = tl.constexpr(-1e30)  # Finite, so that a row with nothing in its first tile gives no NaN.
-# A sum of weights within this factor of 1 leaves 2^47 of float32's range on either side for the values.
-SAFE_WEIGHT = tl.constexpr(2.0**80)
+from .tiles import (
+    LOG2_E,
+    NO_LOGIT,
+    SAFE_WEIGHT,
+    Head,
+    assign_work,
+    head_of,
+    load_rows,
+    load_whole_tile,
+    output_divisor,
+    store_rows,
+)
 
 
 @triton.jit
@@ -59,10 +66,13 @@ def _whole_tiles(
     scale: tl.tensor,
     SPEC: tl.constexpr,
     ONLINE: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor]:
-    """Keys from `stop` back to `start`, with logits that lack each row's PREFIX. Also returns the gates passed."""
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """Keys from `stop` back to `start`, with logits that lack each row's PREFIX.
+
+    Also returns the gates passed and, unless ONLINE, each row's largest weight.
+    """
     out, peak, weight = state
-    between = 0.0
+    between, largest = 0.0, tl.zeros_like(weight)
     for index in range((stop - start) // SPEC.block_keys):
         position = stop - (index + 1) * SPEC.block_keys
         keys = load_whole_tile(k, k_descriptor, position, SPEC.block_keys, SPEC.key_size, SPEC.key_width)
@@ -75,9 +85,10 @@ def _whole_tiles(
         else:
             weights = tl.exp2(scores * scale + (suffix + between)[None, :])
             weight += tl.sum(weights, 1)
+            largest = tl.maximum(largest, tl.max(weights, 1))
             out = tl.dot(weights.to(values.dtype), values, out)
         between += total
-    return (out, peak, weight), between
+    return (out, peak, weight), between, largest
 
 
 @triton.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window", "wave"])
@@ -127,7 +138,7 @@ def forward_kernel(
     if OPTIMISTIC:
         # bf16 weights have float32's range, so they need no running maximum unless the logits are extreme. The sum of
         # the weights shows afterwards whether they were.
-        state, between = _whole_tiles(
+        state, between, largest = _whole_tiles(
             state,
             queries,
             k_head,
@@ -143,11 +154,11 @@ def forward_kernel(
         )
         result, _, weight = state
         safe = tl.min(((weight > 1 / SAFE_WEIGHT) & (weight < SAFE_WEIGHT)).to(tl.int32)) == 1
-        result = tl.where(safe, result * (1 / weight)[:, None], 0.0)
+        result = tl.where(safe, result * (1 / output_divisor(weight, largest))[:, None], 0.0)
         state = (result, tl.where(safe, tl.log2(weight), NO_LOGIT), no_weight + safe.to(tl.float32))
         online_start = tl.where(safe, keys.diagonal_start, online_start)
         between = tl.where(safe, between, 0.0)
-    state, passed = _whole_tiles(
+    state, passed, _largest = _whole_tiles(
         state,
         queries,
         k_head,

@@ -10,6 +10,10 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+# Where a running maximum starts: below any logit, but finite, so that a row with nothing in a tile gives no NaN.
+NO_LOGIT = tl.constexpr(-3e38)
+# A sum of weights within this factor of 1 leaves 2^47 of float32's range on either side for the values.
+SAFE_WEIGHT = tl.constexpr(2.0**80)
 
 
 class Head(NamedTuple):
@@ -77,6 +81,16 @@ def load_whole_tile(
 def store_rows(head: Head, start: tl.tensor, live: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr) -> None:
     pointers, mask = _addresses(head, start, live, SIZE, tile.shape[1])
     tl.store(pointers, tile.to(head.pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def output_divisor(total: tl.tensor, largest: tl.tensor) -> tl.tensor:
+    """The sum of a row's weights, with the largest counted as the matmul saw it, rounded to bf16.
+
+    Otherwise a key that takes all the weight, as an attention sink does, would not give exactly its own value. The
+    backward pass subtracts the two, and the difference would swamp the row's gradients.
+    """
+    return total + (largest.to(tl.bfloat16).to(tl.float32) - largest)
 
 
 @triton.jit

@@ -3,25 +3,26 @@
 One program owns one tile of queries of one head. It visits the whole key tiles without a mask, then those that need
 one. A hidden token is never read. With several `splits` it takes a share of the tiles, and writes to its own batch row
 of a larger output for `merge.py`.
+
+Launch it without `enable_fp_fusion`. Fused into the subtraction of the maximum, the product that gave the maximum would
+leave its rounding error behind, which for huge logits overflows the exponential.
 """
 
 import triton
 import triton.language as tl
 
 from .plan import is_real, masked_tile, walk_keys, whole_tile
-from .tiles import LOG2_E, assign_work, head_of, load_rows, load_whole_tile, store_rows
-
-NO_LOGIT = tl.constexpr(-3e38)  # Finite, so that a row with nothing in its first tile gives no NaN.
+from .tiles import LOG2_E, NO_LOGIT, assign_work, head_of, load_rows, load_whole_tile, store_rows
 
 
 @triton.jit
 def _absorb(
-    state: tl.tuple, scores: tl.tensor, scale: tl.tensor, v: tl.tensor, SPEC: tl.constexpr
+    state: tl.tuple, logits: tl.tensor, v: tl.tensor, SPEC: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax over `scores * scale`, for a scale that is not negative."""
+    """One step of the online softmax."""
     out, peak, weight = state
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
+    new_peak = tl.maximum(peak, tl.max(logits, 1))
+    weights = tl.exp2(logits - new_peak[:, None])
     rescale = tl.exp2(peak - new_peak)
     out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=SPEC.precision)
     return out, new_peak, weight * rescale + tl.sum(weights, 1)
@@ -49,7 +50,6 @@ def forward_kernel(
     wave: tl.tensor,
     splits: tl.tensor,
     SPEC: tl.constexpr,
-    NEGATIVE_SCALE: tl.constexpr,
     GROUPS_AS_QUERIES: tl.constexpr,
 ) -> None:
     """With GROUPS_AS_QUERIES, `lse` is laid out as `[B, heads, queries]`."""
@@ -64,8 +64,6 @@ def forward_kernel(
     query_tile = load_rows(head_of(q, batch, head, 0, SPEC), start, real, SPEC.key_size, SPEC.key_width)
     k_head, v_head = head_of(k, batch, head // group, 0, SPEC), head_of(v, batch, head // group, 0, SPEC)
     scale *= LOG2_E
-    if NEGATIVE_SCALE:
-        query_tile, scale = -query_tile, -scale
 
     no_weight = tl.full([SPEC.block_queries], 0, tl.float32)
     state = (tl.full([SPEC.block_queries, SPEC.value_width], 0, tl.float32), no_weight + NO_LOGIT, no_weight)
@@ -78,7 +76,7 @@ def forward_kernel(
         number = whole_tile(key_plan, walk, index + 1)
         key_tile = load_whole_tile(k_head, k_descriptor, position, SPEC.block_keys, SPEC.key_size, SPEC.key_width)
         values = load_whole_tile(v_head, v_descriptor, position, SPEC.block_keys, SPEC.value_size, SPEC.value_width)
-        state = _absorb(state, tl.dot(query_tile, key_tile.T, input_precision=SPEC.precision), scale, values, SPEC)
+        state = _absorb(state, tl.dot(query_tile, key_tile.T, input_precision=SPEC.precision) * scale, values, SPEC)
 
     for index in tl.range(splits - 1 - split, walk.masked_tiles, splits, num_stages=1):
         position = masked_tile(key_plan, walk, index) * SPEC.block_keys
@@ -88,7 +86,7 @@ def forward_kernel(
         values = load_rows(v_head, position, real_keys, SPEC.value_size, SPEC.value_width)
         logits = tl.dot(query_tile, key_tile.T, input_precision=SPEC.precision) * scale
         visible = real_keys[None, :] & (columns[None, :] <= (rows + reach)[:, None])
-        state = _absorb(state, tl.where(visible, logits, float("-inf")), 1.0, values, SPEC)
+        state = _absorb(state, tl.where(visible, logits, float("-inf")), values, SPEC)
 
     result, peak, weight = state
     sees = real & (weight != 0)

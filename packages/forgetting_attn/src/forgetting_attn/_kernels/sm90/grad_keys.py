@@ -84,8 +84,8 @@ def _step(
     pending_v = warpgroup_mma(for_values, buffer(grad_outs, count), grad_v, is_async=True)
     pending_k = warpgroup_mma(for_keys, buffer(queries.ring, count), grad_k, is_async=True)
     grad_v, grad_k, for_values, for_keys = warpgroup_mma_wait(0, deps=[pending_v, pending_k, for_values, for_keys])
-    release(queries.ring, count)
-    release(grad_outs, count)
+    release(queries.ring, count, ONLY_ASYNC=True)
+    release(grad_outs, count, ONLY_ASYNC=True)
     return grad_k, grad_v, column_sum
 
 

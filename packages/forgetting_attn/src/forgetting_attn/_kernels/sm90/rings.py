@@ -1,14 +1,21 @@
 # A copy of shared/src/kernel_shared/copied/_kernels/sm90/rings.py. Edit that file and run `nox -s sync`.
-"""Queues in shared memory from the loader to the math warpgroups. Both sides count the items that have passed."""
+"""Queues in shared memory from the loader to the math warpgroups. Both sides count the items that have passed.
+
+A barrier orders ordinary loads and stores only among themselves. TMA copies and matmuls reach shared memory by another
+path, and can overtake them unless every thread has fenced first. So each operation here that passes a buffer on fences.
+
+That would cost an inner loop up to 2%. There, ONLY_ASYNC promises that nothing but copies, matmuls and `rewrite` has
+touched the item's buffer. The tests' model of Gluon fails on a broken promise.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 # Later Triton releases renamed these.
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 
@@ -24,6 +31,7 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(STAGES):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
+    fence_async_shared()  # TMA will signal them.
     return barriers
 
 
@@ -75,8 +83,16 @@ def load_tile(
 
 
 @gluon.jit
-def publish(ring: Ring, count: gl.tensor) -> None:
-    barrier()  # One thread arrives for all.
+def _finish_accesses(ONLY_ASYNC: gl.constexpr) -> None:
+    """All that this partition's threads have loaded and stored is done before whatever any of them starts next."""
+    if not ONLY_ASYNC:
+        fence_async_shared()
+    _barrier()
+
+
+@gluon.jit
+def publish(ring: Ring, count: gl.tensor, ONLY_ASYNC: gl.constexpr = False) -> None:
+    _finish_accesses(ONLY_ASYNC)  # One thread arrives for all.
     mbarrier.arrive(ring.full.index(stage(ring, count)))
 
 
@@ -86,6 +102,15 @@ def wait_full(ring: Ring, count: gl.tensor, wanted: gl.tensor = True) -> None:
 
 
 @gluon.jit
-def release(ring: Ring, count: gl.tensor) -> None:
-    barrier()
+def rewrite(ring: Ring, count: gl.tensor, edit: gl.constexpr, arguments: gl.tuple) -> None:
+    """Let `edit(buffer, *arguments)` change an item in place, for this partition's later matmuls to read."""
+    wait_full(ring, count)
+    edit(buffer(ring, count), *arguments)
+    _finish_accesses(ONLY_ASYNC=False)
+
+
+@gluon.jit
+def release(ring: Ring, count: gl.tensor, ONLY_ASYNC: gl.constexpr = False) -> None:
+    """Call it once the matmuls that read the item have been awaited."""
+    _finish_accesses(ONLY_ASYNC)
     mbarrier.arrive(ring.free.index(stage(ring, count)))

@@ -2,15 +2,19 @@
 """out = softmax(logits) v, with queries resident and keys streamed.
 
 In the whole tiles, one tile's softmax runs while the previous tile's weights are multiplied by its values. If
-SETUP.optimistic, they also keep the maximum that the masked tiles found: bf16 weights have float32's range, so that is
-as accurate unless a logit exceeds it by far, and the sum of the weights shows afterwards whether one did.
+SETUP.optimistic, they also keep the maximum that the masked tiles found: bf16 weights have float32's range, so that
+works unless a logit exceeds it by far, and the sum of the weights shows afterwards whether one did. The largest weight
+is then no longer an exact 1, so it is kept for `output_divisor`.
+
+Launch it without `enable_fp_fusion`. Fused into the subtraction of the maximum, the product that gave the maximum would
+leave its rounding error behind, which for huge logits overflows the exponential.
 """
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ..tiles import LOG2_E, head_of
+from ..tiles import LOG2_E, NO_LOGIT, SAFE_WEIGHT, head_of, output_divisor
 from .queues import Queues
 from .rings import Ring, buffer, release, wait_full
 from .schedule import mark_for_retry
@@ -38,8 +42,15 @@ from .warpgroup import (
     zeros,
 )
 
-NO_LOGIT = gl.constexpr(-1e30)  # Finite, so that a row with nothing in its first tile gives no NaN.
-SAFE_WEIGHT = gl.constexpr(2.0**80)  # Leaves 2^47 of float32's range for the values.
+# The optimistic pass does fuse that product. Up to here, its rounding error is smaller than that of a bf16 weight.
+SAFE_PEAK = gl.constexpr(2.0**16)
+
+
+@gluon.jit
+def _with_highest(highest: gl.tensor, exponents: gl.tensor) -> gl.tensor:
+    """Each thread's highest exponents so far, and at least 0, as integers: one instruction compares three of those."""
+    bits = exponents.to(gl.int32, bitcast=True).reshape(GROUP_ROWS, exponents.shape[1] // 8, 8)
+    return gl.maximum(highest, gl.convert_layout(gl.max(bits, 1), highest.type.layout))
 
 
 @gluon.jit
@@ -48,12 +59,12 @@ def _add_values(out: gl.tensor, weights: gl.tensor, values: Ring, count: gl.tens
     out, weights = warpgroup_mma_wait(
         0, deps=[warpgroup_mma(weights, buffer(values, count), out, is_async=True), weights]
     )
-    release(values, count)
+    release(values, count, ONLY_ASYNC=True)
     return out
 
 
 @gluon.jit
-def _whole_tile_weights(
+def _whole_tile_exponents(
     scores: gl.tensor,
     peak: gl.tensor,
     bias: gl.tensor,
@@ -62,22 +73,24 @@ def _whole_tile_weights(
     scale: gl.tensor,
     SETUP: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The weights, and the maximum that they are relative to. Unless SETUP.gated, `scale` must be positive."""
+    """The logits minus a maximum, and that maximum. Unless SETUP.gated, `scale` must be positive."""
     if SETUP.gated:
-        logits = scores * scale + streamed_term(keys, count, BIAS)[None, :]
-        release(keys.ring, count)
+        logits = gl.fma(scores, scale, streamed_term(keys, count, BIAS)[None, :])
+        release(keys.ring, count, ONLY_ASYNC=True)
         shift = peak - bias
         if not SETUP.optimistic:
             tile_peak = gl.max(logits, 1)
             # Not the new peak minus the bias, whose rounding under a huge bias could put an exponent above zero.
             peak, shift = gl.maximum(peak, tile_peak + bias), gl.maximum(shift, tile_peak)
-        weights = gl.exp2(logits - shift[:, None])
+        exponents = logits - shift[:, None]
     else:
-        release(keys.ring, count)
-        if not SETUP.optimistic:
+        release(keys.ring, count, ONLY_ASYNC=True)
+        if SETUP.optimistic:
+            exponents = gl.fma(scores, scale, -peak[:, None])
+        else:
             peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-        weights = gl.exp2(scores * scale - peak[:, None])
-    return weights, peak
+            exponents = scores * scale - peak[:, None]
+    return exponents, peak
 
 
 @gluon.jit
@@ -98,7 +111,7 @@ def attend(
     job = read_job(jobs, job_count)
     while job.tiles >= 0:
         out = zeros(SPEC.value_width)
-        totals = no_partial_sums()
+        totals, highest = no_partial_sums(), no_partial_sums().to(gl.int32)
         peak = gl.full([GROUP_ROWS], NO_LOGIT, gl.float32, gl.SliceLayout(1, result_layout(SETUP.step)))
         if job.tiles > 0:
             q = take_resident(queries, query_count, SETUP)
@@ -110,9 +123,11 @@ def attend(
                 if index > 0:
                     out = _add_values(out, weights, values, count - 1)
                 wait_full(keys.ring, count)
-                logits = warpgroup_mma_wait(0, deps=[start_product(q, keys.ring, count)]) * scale
+                logits = warpgroup_mma_wait(0, deps=[start_product(q, keys.ring, count)])
                 if SETUP.gated:
-                    logits += masked_gate_terms(jobs, job_count, keys, count, GROUP, SETUP)
+                    logits = gl.fma(logits, scale, masked_gate_terms(jobs, job_count, keys, count, GROUP, SETUP))
+                else:
+                    logits *= scale
                 positions = resident_positions(jobs, job_count, GROUP, SETUP)
                 distance = positions[:, None] - streamed_positions(keys, count)[None, :]
                 logits = gl.where(within_window(distance, window), logits, float("-inf"))
@@ -123,7 +138,7 @@ def attend(
                 weights = as_operand(exact_weights, DTYPE, SPEC.value_width)
                 out *= as_rows_of(rescale, out)
                 zero_hidden_rows(values, keys, count, HIDDEN_KEY)
-                release(keys.ring, count)
+                release(keys.ring, count, ONLY_ASYNC=True)
                 count += 1
 
             # Whole tiles.
@@ -134,15 +149,18 @@ def attend(
                 wait_full(values, count - 1)
                 pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, is_async=True)
                 scores = warpgroup_mma_wait(1, deps=[pending_scores])
-                exact_weights, new_peak = _whole_tile_weights(scores, peak, bias, keys, count, scale, SETUP)
-                if not SETUP.optimistic:
+                exponents, new_peak = _whole_tile_exponents(scores, peak, bias, keys, count, scale, SETUP)
+                exact_weights = gl.exp2(exponents)
+                if SETUP.optimistic:
+                    highest = _with_highest(highest, exponents)
+                else:
                     rescale = gl.exp2(peak - new_peak)
                     peak, totals = new_peak, totals * as_rows_of(rescale, totals)
                 totals += partial_sums(exact_weights)
                 # This wait also keeps ptxas from moving the next one above the exponentials.
                 wait_full(keys.ring, count + 1, count + 1 < stop)
                 out, weights, exact_weights = warpgroup_mma_wait(0, deps=[pending_out, weights, exact_weights])
-                release(values, count - 1)
+                release(values, count - 1, ONLY_ASYNC=True)
                 weights = as_operand(exact_weights, DTYPE, SPEC.value_width)
                 if not SETUP.optimistic:
                     out *= as_rows_of(rescale, out)
@@ -155,9 +173,11 @@ def attend(
         total = row_sums(totals, SETUP)
         live = (resident_positions(jobs, job_count, GROUP, SETUP) != HIDDEN_QUERY) & (total != 0)
         release(jobs.ring, job_count)
-        if SETUP.optimistic:
-            mark_for_retry(schedule, job.work, live & ~(total < SAFE_WEIGHT))
         save_rows(saved, job, resident_rows(GROUP, SETUP), peak + gl.log2(total), live)
+        if SETUP.optimistic:
+            mark_for_retry(schedule, job.work, live & ~((total < SAFE_WEIGHT) & (gl.abs(peak) < SAFE_PEAK)))
+            exponent = gl.convert_layout(gl.max(highest, 1), total.type.layout).to(gl.float32, bitcast=True)
+            total = output_divisor(total, gl.exp2(exponent))
         out_head = head_of(out_view, job.batch, job.head, job.token, SPEC)
         store_result(out_head, job, out * as_rows_of(1 / total, out), live, GROUP, SPEC.value_size)
         job_count += 1

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..._pipelines import FIRST_REGISTERS
 from .rings import Ring, load_tile, publish, tile_ring
@@ -34,9 +33,7 @@ def make_queues(resident: gl.tuple, streamed: gl.tuple, SETUP: gl.constexpr) -> 
     if len(resident) == 2:
         rings = (ring, tile_ring(resident[1], 2 * SETUP.resident_stages, 1, 1))
     first = with_terms(tile_ring(streamed[0], SETUP.first_stages, 2, 2), SETUP.step)
-    queues = Queues(job_channel(), rings, first, tile_ring(streamed[1], SETUP.second_stages, 1, 2))
-    fence_async_shared()  # The barriers are about to be used by TMA.
-    return queues
+    return Queues(job_channel(), rings, first, tile_ring(streamed[1], SETUP.second_stages, 1, 2))
 
 
 @gluon.jit
@@ -63,5 +60,5 @@ def begin_tile(
 def end_tile(
     queues: Queues, count: gl.tensor, streamed: gl.tuple, batch: gl.tensor, head: gl.tensor, token: gl.tensor
 ) -> None:
-    publish(queues.first.ring, count)
+    publish(queues.first.ring, count, ONLY_ASYNC=True)
     load_tile(queues.second, count, streamed[1], batch, head, token)

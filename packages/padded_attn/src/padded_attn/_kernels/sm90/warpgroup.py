@@ -3,10 +3,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ..tiles import Head
-from .rings import Ring, barrier, buffer, release, wait_full
+from .rings import Ring, buffer, release, rewrite, wait_full
 from .terms import BIAS, COARSE, FINE, GROUP_ROWS, POSITION, Channel, Job, term
 
 _CLEANED_ROWS = gl.constexpr(32)
@@ -137,24 +137,25 @@ def within_window(distance: gl.tensor, window: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _zero_rows(tile: gl.shared_memory_descriptor, positions: gl.shared_memory_descriptor, hidden: gl.tensor) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    ROWS: gl.constexpr = tile.shape[0]
+    for first in gl.static_range(0, ROWS, _CLEANED_ROWS):
+        own = positions.slice(first, _CLEANED_ROWS).load(gl.SliceLayout(1, LAYOUT))
+        kept_bits = gl.where(own.to(gl.int32, bitcast=True) == hidden, 0, -1).to(gl.int16)
+        rows = tile.slice(first, _CLEANED_ROWS)
+        bits = rows.load(LAYOUT).to(gl.int16, bitcast=True) & kept_bits[:, None]
+        rows.store(bits.to(tile.dtype, bitcast=True))
+
+
+@gluon.jit
 def zero_hidden_rows(ring: Ring, stream: Channel, count: gl.tensor, HIDDEN: gl.constexpr) -> None:
     """Zero a tile's hidden tokens, since a weight of zero would not remove a NaN.
 
     Both warpgroups do this and write the same values, so neither has to wait for the other.
     """
     if gl.max((streamed_positions(stream, count) == HIDDEN).to(gl.int32), 0) != 0:
-        wait_full(ring, count)
-        tile = buffer(ring, count)
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
-        ROWS: gl.constexpr = tile.shape[0]
-        for first in gl.static_range(0, ROWS, _CLEANED_ROWS):
-            positions = term(stream, count, POSITION).slice(first, _CLEANED_ROWS).load(gl.SliceLayout(1, LAYOUT))
-            kept_bits = gl.where(positions.to(gl.int32, bitcast=True) == HIDDEN, 0, -1).to(gl.int16)
-            rows = tile.slice(first, _CLEANED_ROWS)
-            bits = rows.load(LAYOUT).to(gl.int16, bitcast=True) & kept_bits[:, None]
-            rows.store(bits.to(tile.dtype, bitcast=True))
-        fence_async_shared()
-        barrier()
+        rewrite(ring, count, _zero_rows, (term(stream, count, POSITION), HIDDEN))
 
 
 @gluon.jit

@@ -65,7 +65,7 @@ def _step(
     weights = gl.exp2(logits)
     wait_full(values, count)  # It has arrived, but this keeps ptxas from moving the next wait above the exponentials.
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
-    release(values, count)
+    release(values, count, ONLY_ASYNC=True)
 
     grad_logits = weights * (grad_weights - delta[:, None])
     if MASKED:
@@ -76,7 +76,7 @@ def _step(
     operand = as_operand(grad_logits, values.buffers.dtype, result.shape[1])
     pending_result = warpgroup_mma(operand, buffer(keys.ring, count), result, is_async=True)
     result, operand = warpgroup_mma_wait(0, deps=[pending_result, operand])
-    release(keys.ring, count)
+    release(keys.ring, count, ONLY_ASYNC=True)
     return result, row_sum
 
 
