@@ -8,8 +8,10 @@ from kernel_shared.testing import force_family, output_and_grads
 
 @pytest.fixture(params=["portable", "pipelined"])
 def kernels(request, device, monkeypatch):
-    """Run the test with each family of kernels, at any length that the family can take."""
-    force_family(request.param, _tuning, device, monkeypatch)
+    """Run the test with each family of kernels, and fail it unless that family, and no other, ran."""
+    launched = force_family(request.param, _tuning, device, monkeypatch)
+    yield request.param
+    assert launched, f"no {request.param} kernel ran"
 
 
 @pytest.fixture

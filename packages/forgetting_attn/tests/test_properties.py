@@ -4,7 +4,7 @@ import torch
 
 from forgetting_attn import _tuning, forgetting_attn_decode, parallel_forgetting_attn, reference
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits, force_family, output_and_grads, runs_hopper_kernels
+from kernel_shared.testing import assert_same_bits, output_and_grads, prefer_family, runs_hopper_kernels
 
 DTYPES = torch.float16, torch.bfloat16, torch.bfloat16, torch.float32
 SIZES = [(64, 64), (128, 128), (72, 72), (64, 128), (16, 40), (7, 7), (256, 256)]
@@ -14,7 +14,7 @@ GATES = [(-0.001, 0), (-0.1, -0.01), (-1, 0), (-0.02, 0.02)]
 
 def choose_kernels(draws, device, monkeypatch):
     if draws.form(False, True) and runs_hopper_kernels(device):
-        force_family("pipelined", _tuning, device, monkeypatch)
+        prefer_family("pipelined", _tuning, device, monkeypatch)
 
 
 def indices(draws, device, values):
@@ -43,7 +43,7 @@ def test_attention(draws, device, make_inputs, check, monkeypatch):
 def test_bad_boundaries_leave_the_inputs_alone(draws, device, make_inputs, monkeypatch):
     """The results mean nothing. The `memcheck` session sees whether an access strays."""
     force = draws.choice(False, True) and runs_hopper_kernels(device)
-    force_family("pipelined" if force else "portable", _tuning, device, monkeypatch)
+    prefer_family("pipelined" if force else "portable", _tuning, device, monkeypatch)
     keys = draws.integer(1, 900 if device.type == "cuda" else 140)
     inputs = make_inputs(keys=keys, heads=(1, 1), gates=draws.choice(*GATES))
     before = [x.clone() for x in inputs]

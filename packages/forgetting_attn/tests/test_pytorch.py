@@ -87,6 +87,13 @@ def test_side_stream(make_inputs):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
+def test_the_first_call_of_a_new_thread(make_inputs):
+    attend = partial(parallel_forgetting_attn, *make_inputs(keys=1280, queries=208))
+    assert_same_bits(testing.on_new_thread(attend), attend())
+
+
+@pytest.mark.gpu
 def test_tf32_only_when_asked_for(make_inputs, monkeypatch):
     inputs = make_inputs(dtype=torch.float32)
     expected = reference.parallel_forgetting_attn(*(x.double() for x in inputs))

@@ -1,6 +1,7 @@
 """Outputs and gradients over shapes, dtypes and layouts."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -26,32 +27,38 @@ def test_the_reference_follows_the_formula(make_inputs):
         assert_close(actual[batch, row, head], torch.stack(logits).softmax(0) @ v[batch, i - 3 : i + 1, head // 2])
 
 
+def on_each_family(*values, size, marks=()):
+    """TMA needs heads that start at multiples of 16 bytes."""
+    families = ("portable", "pipelined") if size % 8 == 0 else ("portable",)
+    return [pytest.param(family, *values, size, marks=marks) for family in families]
+
+
 @pytest.mark.parametrize(
-    ("batch", "tokens", "k_heads", "q_heads", "size", "scale"),
+    ("kernels", "batch", "tokens", "k_heads", "q_heads", "scale", "size"),
     [
-        (1, 63, 1, 1, 64, 1.0),
-        (3, 111, 2, 2, 100, 1.0),
-        pytest.param(3, 1024, 2, 8, 60, 0.1, marks=gpu),
-        pytest.param(3, 1024, 2, 8, 128, 0.1, marks=gpu),
-        pytest.param(4, 2048, 2, 8, 64, 0.1, marks=gpu),
+        *on_each_family(1, 63, 1, 1, 1.0, size=64),
+        *on_each_family(3, 111, 2, 2, 1.0, size=100),
+        *on_each_family(3, 1024, 2, 8, 0.1, size=60, marks=gpu),
+        *on_each_family(3, 1024, 2, 8, 0.1, size=128, marks=gpu),
+        *on_each_family(4, 2048, 2, 8, 0.1, size=64, marks=gpu),
     ],
+    indirect=["kernels"],
 )
-@pytest.mark.usefixtures("kernels")
-def test_required_accuracy(make_inputs, check, batch, tokens, k_heads, q_heads, size, scale):
+def test_required_accuracy(kernels, make_inputs, check, batch, tokens, k_heads, q_heads, size, scale):
     q, k, v, g = make_inputs(batch, tokens, (q_heads, k_heads), (size, size), gates=(-0.1, -0.01))
     check((q, k, v, g.half()), REQUIRED_RMS, scale=scale)
 
 
 @pytest.mark.parametrize(
-    ("k_heads", "q_heads", "size", "boundaries"),
+    ("kernels", "k_heads", "q_heads", "boundaries", "size"),
     [
-        (2, 2, 64, [0, 15]),
-        pytest.param(2, 8, 64, [0, 256, 500, 1000], marks=gpu),
-        pytest.param(2, 2, 100, [0, 15, 100, 300, 1200, 2000], marks=gpu),
+        *on_each_family(2, 2, [0, 15], size=64),
+        *on_each_family(2, 8, [0, 256, 500, 1000], size=64, marks=gpu),
+        *on_each_family(2, 2, [0, 15, 100, 300, 1200, 2000], size=100, marks=gpu),
     ],
+    indirect=["kernels"],
 )
-@pytest.mark.usefixtures("kernels")
-def test_required_accuracy_when_packed(device, make_inputs, check, k_heads, q_heads, size, boundaries):
+def test_required_accuracy_when_packed(kernels, device, make_inputs, check, k_heads, q_heads, size, boundaries):
     q, k, v, g = make_inputs(1, boundaries[-1], (q_heads, k_heads), (size, size), gates=(-0.1, -0.01))
     check((q, k, v, g.half()), REQUIRED_RMS, cu_seqlens=torch.tensor(boundaries, device=device))
 
@@ -93,7 +100,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize(("name", "width"), [(name, width) for name, tables in TABLES.items() for width in tables[0]])
-def test_every_tile_row(device, make_inputs, check, monkeypatch, name, width):
+def test_every_tile_row(device, make_inputs, check, monkeypatch, launched, name, width):
     if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these rows need Hopper's shared memory")
     for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
@@ -101,6 +108,8 @@ def test_every_tile_row(device, make_inputs, check, monkeypatch, name, width):
             monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), window_size=330)
+    assert ("forward_kernel_sm90" in launched) == (name == "pipelined")
+    assert ("grad_keys_kernel_sm90" in launched) == (name == "pipelined" and width <= 128)
 
 
 def test_any_strides(make_inputs, check):
@@ -113,28 +122,40 @@ def test_views_of_a_fused_projection_and_transposed_heads(device, make_inputs, c
     q, k, v = torch.randn(1, 270, 4, 64, device=device).half().split([2, 1, 1], 2)
     g = make_inputs(keys=270)[3]
     check((q, k, v, g))
-    check((q.transpose(1, 2).contiguous().transpose(1, 2), k.expand(1, 270, 2, 64), v.expand(1, 270, 2, 64), g))
+    check([x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v, g)])
+
+
+def test_expanded_heads(make_inputs, check):
+    q, k, v, g = make_inputs(keys=270)
+    check((q, k.expand_as(q), v.expand_as(q), g))
 
 
 @pytest.mark.parametrize("axis", range(3))
 @pytest.mark.usefixtures("kernels")
 def test_offsets_beyond_int32(make_inputs, axis):
-    inputs = list(make_inputs(3, 3, (3, 3)))
-    inputs[3] = inputs[3].half()
+    """q, k, v and g take turns, and the incoming gradient shares q's memory."""
+    inputs = [x.half() for x in make_inputs(*[(3, 3, (1, 1)), (1, 129, (1, 1)), (1, 3, (3, 3))][axis])]
     expected = output_and_grads(parallel_forgetting_attn, inputs, inputs[0])
-    for index in (axis, 3):
-        far = [spread_out(x, axis) if i == index else x for i, x in enumerate(inputs)]
-        assert_same_bits(output_and_grads(parallel_forgetting_attn, far, inputs[0]), expected)
+    for index, near in enumerate(inputs):
+        far = [*inputs[:index], spread_out(near, axis, 2**31 // (near.shape[axis] - 1)), *inputs[index + 1 :]]
+        assert_same_bits(output_and_grads(parallel_forgetting_attn, far, far[0]), expected)
         del far
 
 
 @gpu
 @pytest.mark.usefixtures("kernels")
-def test_more_than_2_31_elements(device, make_inputs):
-    q, k, v, g = make_inputs(1, 128, (32, 1), (128, 128), torch.bfloat16)
-    batch = 2**31 // q.numel() + 1
-    out = parallel_forgetting_attn(*(x.expand(batch, *x.shape[1:]) for x in (q, k, v, g)))
-    assert_close(out[-1:], reference.parallel_forgetting_attn(q.double(), k.double(), v.double(), g))
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(256, 256, (32, 1)), (32, 2048, (4, 4))], ids=["q", "k and v"])
+def test_more_than_2_31_elements(device, queries, keys, heads):
+    """The last batch row lies wholly beyond 2^31 elements, in the inputs named and in the results of their shape."""
+    shapes = (queries, heads[0]), (keys, heads[1])
+    q, k = (torch.randn(2049, *shape, 128, device=device, dtype=torch.bfloat16) for shape in shapes)
+    g = torch.rand(2049, keys, heads[0], device=device) / -1000
+    assert max(q[:-1].numel(), k[:-1].numel()) == 2**31
+    actual = [x[[0, -1]] for x in output_and_grads(partial(parallel_forgetting_attn, scale=0.02), (q, k, k, g), q)]
+    q, k, g = (x[[0, -1]].double() for x in (q, k, g))
+    expected = output_and_grads(partial(reference.parallel_forgetting_attn, scale=0.02), (q, k, k, g), q)
+    for name, got, wanted in zip(("out", "dq", "dk", "dv", "dg"), actual, expected, strict=True):
+        assert_close(got, wanted, rms=2**-7, name=name)
 
 
 @gpu

@@ -6,21 +6,34 @@ import torch
 from fp8_index import _tuning, fp8_index
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits, captured, on_side_stream, runs_hopper_kernels, scrambled
+from kernel_shared.fence_model import MissingFenceError
+from kernel_shared.testing import (
+    assert_same_bits,
+    captured,
+    on_side_stream,
+    runs_hopper_kernels,
+    scrambled,
+    spread_out,
+    watch_launches,
+)
 
 
 @pytest.fixture(autouse=True)
 def chosen(device, monkeypatch):
-    """Collects whether each launch was direct."""
+    """Collects whether each launch of a scoring kernel was direct."""
     if not runs_hopper_kernels(device):
         pytest.skip("needs Hopper")
     answers = []
 
     def select(_device, _columns, can_be_direct):
-        answers.append(can_be_direct)
         return _tuning.HOPPER_DIRECT_PREFILL if can_be_direct else _tuning.PORTABLE
 
+    def note(kernel):
+        if kernel.startswith("score_kernel"):
+            answers.append(kernel == "score_kernel_sm90")
+
     monkeypatch.setattr(_tuning, "select_tiles", select)
+    watch_launches(note, monkeypatch)
     return answers
 
 
@@ -60,6 +73,34 @@ def test_caches_that_it_cannot_read_go_to_the_portable_kernel(make_batch, assert
     no_pool = batch | {name: batch[name][:0] for name in ("k_cache", "k_s_cache")}
     assert fp8_index(**no_pool, backend="triton").isneginf().all()
     assert chosen == [False, False]
+
+
+@pytest.mark.parametrize(("name", "axis"), [("q", 0), ("k_cache", 0), ("k_cache", 1)])
+def test_reads_beyond_int32(make_batch, assert_matches_reference, chosen, name, axis):
+    batch = make_batch((3,), (47,), 16, 64, 16)
+    near = batch[name].view(torch.uint8)
+    far = spread_out(near, axis, 2**30 if axis == 0 else 2**28).view(batch[name].dtype)
+    assert_matches_reference(batch, fp8_index(**batch | {name: far}, return_row_k_seqlens=True, backend="triton"))
+    assert chosen == [True]
+
+
+@pytest.mark.gpu
+def test_writes_beyond_int32(make_batch, assert_matches_reference, chosen):
+    batch = make_batch((2050,), (2100,), 64, 128, 64)
+    options = {"causal": True, "trim_causal_tail": True}
+    scores, counts = fp8_index(**batch, **options, max_k_seqlen=2**20, return_row_k_seqlens=True)
+    scores = scores[:, :2112].clone()
+    torch.cuda.empty_cache()
+    assert_matches_reference(batch, (scores, counts), **options)
+    assert chosen == [True]
+
+
+def test_the_model_of_gluon_notices_a_missing_fence(device, make_batch, monkeypatch):
+    if device.type == "cuda":
+        pytest.skip("the model runs only under the interpreter")
+    monkeypatch.setattr("fp8_index._kernels.stream_sm90.fence_async_shared", lambda: None)
+    with pytest.raises(Exception, match=MissingFenceError.__name__):
+        fp8_index(**make_batch((3,), (47,), 16, 64, 16), backend="triton")
 
 
 @pytest.mark.gpu

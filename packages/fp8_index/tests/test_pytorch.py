@@ -105,6 +105,16 @@ def test_repeated_calls_see_new_tensors(make_batch, assert_matches_reference, tr
     assert len(_shortcuts.SHORTCUTS) == 2
 
 
+def test_repeated_calls_see_each_option_change(make_batch, assert_matches_reference):
+    batch = make_batch()
+    compressed = {"causal": True, "raw_k_seqlens": batch["k_seqlens"] * 2}
+    changes = [{"trim_causal_tail": True}, {}, {"causal": True}, {"max_k_seqlen": 48}]
+    changes += [compressed | {"compress_ratio": ratio} for ratio in (2, 4)]
+    for options in changes * 2:
+        assert_matches_reference(batch, **options)
+    assert len(_shortcuts.SHORTCUTS) == len(changes)
+
+
 def test_autograd_notices_writes(device, backend):
     chosen, scales = torch.zeros(1, 1, dtype=torch.int32, device=device), torch.ones(1, 16, device=device)
     weight = torch.ones(16, device=device, requires_grad=True)

@@ -117,3 +117,10 @@ def test_repeated_calls_see_new_tensors_and_layouts(device, width):
     fused_softmax(x, mask, first)
     with pytest.raises(TypeError, match=r"bias\[1\] must be a tensor"):
         fused_softmax(x, mask, [first, None])
+
+
+def test_repeated_calls_see_each_option_change(device):
+    x = torch.randn(3, 7, device=device)
+    for scale in (0.1, 0.9, 1.0) * 2:
+        assert_close(fused_softmax(x, scale=scale), (x.double() * scale).softmax(-1))
+    assert len(_shortcuts.SHORTCUTS) == 3

@@ -45,6 +45,16 @@ def test_repeated_calls_see_new_tensors_and_layouts(masked_inputs, mask_shape):
         padded_attention(inputs[0].detach(), *inputs[1:], mask.view(mask_shape), causal=0, return_lse=True)
 
 
+def test_repeated_calls_see_each_option_change(masked_inputs):
+    q, k, v, mask = masked_inputs(40)
+    changes = [{}, {"scale": 0.1}, {"scale": 0.9}, {"causal": True}, {"key_mask": mask}, {"query_mask": mask}]
+    for options in changes * 2:
+        expected = reference.padded_attention(q.double(), k.double(), v.double(), **options)
+        assert_close(padded_attention(q, k, v, **options), expected, name=str(list(options)))
+    assert len(_shortcuts.SHORTCUTS) == len(changes)
+    assert_same_bits(padded_attention(q, k, v, backend="reference"), reference.padded_attention(q, k, v))
+
+
 def test_wrapped_keys_and_lazily_negated_values(masked_inputs):
     q, k, v, mask = masked_inputs(20)
     expected = padded_attention(q, k, v, mask)
@@ -104,6 +114,13 @@ def test_graph_replay_sees_a_mask_edited_in_place(masked_inputs):
 def test_side_stream(masked_inputs):
     step, inputs = partial(train_step, padded_attention), masked_inputs(400)
     assert_same_bits(testing.on_side_stream(step, *inputs), step(*inputs))
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("kernels")
+def test_the_first_call_of_a_new_thread(make_inputs):
+    attend = partial(padded_attention, *make_inputs(keys=1280, queries=208))
+    assert_same_bits(testing.on_new_thread(attend), attend())
 
 
 @pytest.mark.gpu

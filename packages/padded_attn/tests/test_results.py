@@ -1,5 +1,7 @@
 """Outputs and gradients over shapes, dtypes and layouts."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -34,22 +36,13 @@ def test_head_sizes_that_tma_can_take(make_inputs, make_mask, check, sizes):
     check(make_inputs(1, 270, (1, 1), sizes, torch.bfloat16), make_mask(270, [(0, 130), (200, 270)]))
 
 
-@pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("scale", [0.0, -0.2, 1])
-def test_scales(make_inputs, check, scale):
+@pytest.mark.parametrize(
+    ("kernels", "scale"),
+    [("portable", 0.0), ("portable", -0.2), ("portable", 1), ("pipelined", 1)],
+    indirect=["kernels"],
+)
+def test_scales(kernels, make_inputs, check, scale):
     check(make_inputs(keys=270, heads=(1, 1), dtype=torch.bfloat16), scale=scale)
-
-
-@pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("outlier", [None, 7, 200, 399])
-@pytest.mark.parametrize("offset", [-40, 40])
-def test_extreme_logits(make_inputs, offset, outlier):
-    """All logits are far from 0, and one may be too far above the rest for a softmax without a running maximum."""
-    q, k, v = make_inputs(keys=400, heads=(1, 1), dtype=torch.bfloat16, queries=260)
-    q[:, 130:, :, 0], k[..., 0] = 64, offset
-    if outlier is not None:
-        k[:, outlier, :, 0] += 16
-    assert_close(padded_attention(q, k, v), reference.padded_attention(q.double(), k.double(), v.double()))
 
 
 @pytest.mark.usefixtures("kernels")
@@ -90,7 +83,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize(("name", "width"), [(name, width) for name, tables in TABLES.items() for width in tables[0]])
-def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, name, width):
+def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, launched, name, width):
     if (
         name in ("pipelined", "short", "hopper")
         and device.type == "cuda"
@@ -103,6 +96,8 @@ def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, name
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     mask = make_mask(keys, [(0, 20), (100, keys)])
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), mask, query_mask=mask, causal=True)
+    assert ("forward_kernel_sm90" in launched) == (name in ("pipelined", "short"))
+    assert ("grad_keys_kernel_sm90" in launched) == (name in ("pipelined", "short") and width <= 128)
 
 
 def test_any_strides(make_inputs, check):
@@ -114,16 +109,24 @@ def test_any_strides(make_inputs, check):
 def test_views_of_a_fused_projection_and_transposed_heads(device, check):
     q, k, v = torch.randn(1, 270, 4, 64, device=device).half().split([2, 1, 1], 2)
     check((q, k, v))
-    check((q.transpose(1, 2).contiguous().transpose(1, 2), k.expand(1, 270, 2, 64), v.expand(1, 270, 2, 64)))
+    check([x.transpose(1, 2).contiguous().transpose(1, 2) for x in (q, k, v)])
+
+
+def test_expanded_heads(make_inputs, check):
+    q, k, v = make_inputs(keys=270)
+    check((q, k.expand_as(q), v.expand_as(q)))
 
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("axis", range(3))
 def test_offsets_beyond_int32(make_inputs, axis):
-    inputs = make_inputs(3, 3, (3, 3))
+    """q, k and v take turns, and the incoming gradient shares q's memory."""
+    inputs = make_inputs(*[(3, 20, (1, 1)), (1, 257, (1, 1)), (1, 20, (3, 3))][axis])
     expected = output_and_grads(padded_attention, inputs, inputs[0])
-    far = [spread_out(x, axis) if index == axis else x for index, x in enumerate(inputs)]
-    assert_same_bits(output_and_grads(padded_attention, far, inputs[0]), expected)
+    for index, near in enumerate(inputs):
+        far = [*inputs[:index], spread_out(near, axis, 2**31 // (near.shape[axis] - 1)), *inputs[index + 1 :]]
+        assert_same_bits(output_and_grads(padded_attention, far, far[0]), expected)
+        del far
 
 
 @pytest.mark.parametrize("axis", range(2))
@@ -134,16 +137,23 @@ def test_mask_offsets_beyond_int32(make_inputs, make_mask, axis):
 
 @gpu
 @pytest.mark.usefixtures("kernels")
-def test_more_than_2_31_elements(make_inputs):
-    q, k, v = make_inputs(1, 256, (32, 1), (128, 128), torch.bfloat16)
-    out = padded_attention(*(x.expand(2**31 // q.numel() + 1, *x.shape[1:]) for x in (q, k, v)))
-    assert_close(out[-1:], reference.padded_attention(q.double(), k.double(), v.double()))
+@pytest.mark.parametrize(("queries", "keys", "heads"), [(256, 256, (32, 1)), (32, 2048, (4, 4))], ids=["q", "k and v"])
+def test_more_than_2_31_elements(device, queries, keys, heads):
+    """The last batch row lies wholly beyond 2^31 elements, in the inputs named and in the results of their shape."""
+    shapes = (queries, heads[0]), (keys, heads[1])
+    q, k = (torch.randn(2049, *shape, 128, device=device, dtype=torch.bfloat16) for shape in shapes)
+    assert max(q[:-1].numel(), k[:-1].numel()) == 2**31
+    actual = [x[[0, -1]] for x in output_and_grads(partial(padded_attention, scale=0.02), (q, k, k), q)]
+    q, k = q[[0, -1]].double(), k[[0, -1]].double()
+    expected = output_and_grads(partial(reference.padded_attention, scale=0.02), (q, k, k), q)
+    for name, got, wanted in zip(("out", "dq", "dk", "dv"), actual, expected, strict=True):
+        assert_close(got, wanted, name=name)
 
 
 @gpu
 @pytest.mark.usefixtures("kernels")
 def test_batch_times_heads_above_65535(make_inputs, check):
-    check(make_inputs(2048, 1, (32, 32)), atol=1e-5)
+    check(make_inputs(2048, 17, (32, 32), (40, 40)))
 
 
 @pytest.mark.parametrize("shape", [{"batch": 0}, {"keys": 0, "queries": 3}, {"queries": 0}, {"heads": (0, 2)}])

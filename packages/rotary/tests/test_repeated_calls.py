@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits
-from rotary import _checks, apply_rotary_pos_emb, reference
+from rotary import _checks, apply_rotary_pos_emb, reference, rms_norm_rotary, rotary_embedding
 
 
 @pytest.fixture
@@ -34,6 +35,22 @@ def test_changes_of_alignment_strides_and_pairing(device, tables):
     for q in (buffer[:-1].view(5, 4, 32), buffer[1:].view(5, 4, 32), buffer[:-1].view(4, 5, 32).transpose(0, 1)):
         for complex_mode in (False, True):
             check(q, None, tables, complex_mode=complex_mode)
+
+
+def test_changes_of_the_norms_options(device, tables):
+    q, weight = torch.randn(5, 4, 32, device=device), torch.randn(32, device=device)
+    for options in [{}, {"eps": 0.5}, {"complex_mode": True}] * 2:
+        expected = reference.rms_norm_rotary(q.double(), None, weight, None, *tables, **options)
+        assert_close(rms_norm_rotary(q, None, weight, None, *tables, **options)[0], expected[0])
+
+
+def test_changes_of_head_size_and_pairing_by_position(device, tables):
+    positions = torch.arange(5, device=device).flip(0)
+    for head_size, is_neox in [(32, True), (16, True), (32, False)] * 2:
+        actual, expected = torch.randn(5, 128, device=device).repeat(2, 1, 1)
+        rotary_embedding(positions, actual, None, head_size, tables[0], is_neox)
+        reference.rotary_embedding(positions, expected, None, head_size, tables[0], is_neox)
+        assert_same_bits(actual, expected)
 
 
 def test_outputs_that_move_onto_the_inputs(device, tables):

@@ -1,7 +1,7 @@
 """Runs the same tests on a GPU if there is one, and under Triton's interpreter if not.
 
 Markers: `gpu` for a test that needs a real GPU, such as one at full size. `quick` and `reruns` put a test in the
-nox sessions `quick` and `pytorch`. Fixtures: `device`, `backend`, and `draws` for a property test.
+nox sessions `quick` and `pytorch`. Fixtures: `device`, `backend`, `launched`, and `draws` for a property test.
 """
 
 import os
@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from .draws import Draws
-from .testing import forget_shortcuts
+from .testing import forget_shortcuts, watch_launches
 
 ON_GPU = torch.cuda.is_available()
 # Triton reads this when it is first imported, which a conftest.py may do before any hook has run.
@@ -63,6 +63,14 @@ def device() -> torch.device:
 @pytest.fixture(params=["triton", "reference"])
 def backend(request: pytest.FixtureRequest) -> str:
     return request.param
+
+
+@pytest.fixture
+def launched(monkeypatch: pytest.MonkeyPatch) -> list[str]:
+    """Gains the name of each kernel that the test launches."""
+    names: list[str] = []
+    watch_launches(names.append, monkeypatch)
+    return names
 
 
 @pytest.fixture

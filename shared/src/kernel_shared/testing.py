@@ -8,6 +8,7 @@ import shutil
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -17,6 +18,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .copied._device import DeviceInfo, device_info
+
+_ATTENTION_KERNELS = ("forward_kernel", "grad_queries_kernel", "grad_keys_kernel")
 
 
 def forget_shortcuts() -> None:
@@ -31,7 +34,7 @@ def runs_hopper_kernels(device: torch.device) -> bool:
     return device.type == "cpu" or device_info(device).is_hopper
 
 
-def force_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
+def prefer_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
     """Make an attention package use its "portable" kernels, or its "pipelined" Hopper ones wherever they can run."""
     monkeypatch.setattr(tuning, "SHORTEST_PIPELINED", 0 if family == "pipelined" else math.inf)
     if family == "pipelined" and device.type == "cpu":
@@ -39,6 +42,34 @@ def force_family(family: str, tuning: ModuleType, device: torch.device, monkeypa
         monkeypatch.setattr(f"{tuning.__package__}._pipelines.device_info", lambda _: hopper)
     elif family == "pipelined" and not device_info(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
+
+
+def force_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> list[str]:
+    """`prefer_family`, but a launch from the other family fails the test. The list gains each launch from this one."""
+    prefer_family(family, tuning, device, monkeypatch)
+    launched: list[str] = []
+
+    def check(name: str) -> None:
+        if name.removesuffix("_sm90") in _ATTENTION_KERNELS:
+            if name.endswith("_sm90") != (family == "pipelined"):
+                pytest.fail(f"a test of the {family} kernels launched {name}")
+            launched.append(name)
+
+    watch_launches(check, monkeypatch)
+    return launched
+
+
+def watch_launches(watcher: Callable[[str], object], monkeypatch: pytest.MonkeyPatch) -> None:
+    """Give `watcher` the name of each kernel that is launched, on a GPU or not, except through a shortcut."""
+    from triton.runtime import KernelInterface
+
+    stock = KernelInterface.__getitem__
+
+    def with_grid(kernel: Any, grid: object) -> Any:
+        watcher(kernel.fn.__name__)
+        return stock(kernel, grid)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", with_grid)
 
 
 def output_and_grads(
@@ -99,6 +130,13 @@ def on_side_stream(call: Callable[..., Any], *inputs: torch.Tensor) -> Any:
         result = call(*late_inputs)
     torch.cuda.synchronize()
     return result
+
+
+def on_new_thread(call: Callable[[], Any]) -> Any:
+    """Call on a thread that has not used the GPU. Memory comes from the cache, so nothing else gives it a context."""
+    call()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(call).result()
 
 
 def peak_bytes(call: Callable[[], object]) -> int:

@@ -16,6 +16,10 @@ def _larger_than_l2() -> torch.Tensor:
     return torch.zeros(64 << 20, device="cuda")
 
 
+def empty_l2() -> None:
+    _larger_than_l2().sum()
+
+
 def gpu_ms(call: Callable[[], object], *, repeats: int = 15, cold: bool = True) -> float:
     """The median GPU time of `call`, starting from an empty L2 cache unless `cold` is false.
 
@@ -25,7 +29,7 @@ def gpu_ms(call: Callable[[], object], *, repeats: int = 15, cold: bool = True) 
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_WARM_UPS + repeats)]
     for start, end in events:
         if cold:
-            _larger_than_l2().sum()
+            empty_l2()
         torch.cuda._sleep(_SPIN_CYCLES)
         start.record()
         call()
