@@ -84,6 +84,13 @@ def memcheck(session: nox.Session, package: str) -> None:
 
 @nox.session
 @each_package
+def soak(session: nox.Session, package: str) -> None:
+    """Look for races: compare thousands of runs of every kernel bit for bit, on the GPU. Takes --runs N."""
+    python(session, "-m", "ci.soak", package, *session.posargs)
+
+
+@nox.session
+@each_package
 def pytorch(session: nox.Session, package: str) -> None:
     """Check reruns bit for bit, CUDA graphs, side streams, opcheck and torch.compile on the GPU."""
     gpu_tests(session, package, "-k", "reruns or graph or side_stream or opcheck or compile")

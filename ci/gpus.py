@@ -32,8 +32,8 @@ GPU_FOR = {
 }
 # The self-hosted runners, by label. A package is tested on each one that meets its requirement.
 RUNNERS = {"sm90": (9, 0)}
-# Every tile row is compiled with both of these.
-TRITONS = {"oldest": "3.6.0", "newest": "3.9.0"}
+# Every tile row is compiled with each of these.
+TRITONS = {"oldest": "3.6.0", "3.7": "3.7.1", "3.8": "3.8.0", "newest": "3.9.0"}
 
 
 def check_card(package: str, card: Card | None) -> None:

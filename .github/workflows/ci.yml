@@ -60,6 +60,6 @@ jobs:
           clean: false  # Keeps .venv, which is several GB.
       - run: git clean -ffdx --exclude=/.venv
       - run: python3 bootstrap.py setup
-      - run: .venv/bin/nox -s "gpu(${{ matrix.package }})"
+      - run: .venv/bin/nox -s "gpu(${{ matrix.package }})" "soak(${{ matrix.package }})"
       - if: github.event_name != 'pull_request'
         run: .venv/bin/nox -s "properties(${{ matrix.package }})" "memcheck(${{ matrix.package }})"

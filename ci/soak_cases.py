@@ -1,0 +1,166 @@
+"""Calls for `soak.py`. Between them they launch every kernel, on the default device and through public functions alone.
+
+A race needs one side to be kept waiting. So most shapes give each multiprocessor a few short jobs, and fit in L2.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+import fp8_index
+from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn
+from fused_softmax import fused_softmax
+from kernel_shared.testing import output_and_grads
+from padded_attn import padded_attention
+from rotary import apply_rotary_pos_emb, rms_norm_rotary
+
+Call: TypeAlias = Callable[[], Any]
+"""Returns a nest of tensors, which the soak overwrites."""
+
+_FP16, _BF16, _FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
+# (dtype, batch, tokens, head size). The last three run the portable kernels on any GPU.
+_ATTENTION_SHAPES = [
+    (_FP16, 4, 1280, 128),
+    (_BF16, 64, 256, 128),
+    (_BF16, 64, 256, 64),
+    (_BF16, 4, 1280, 64),
+    (_BF16, 16, 512, 256),
+    (_BF16, 32, 192, 128),
+    (_BF16, 32, 192, 64),
+    (torch.float32, 8, 192, 64),
+]
+
+
+def _training(function: Callable[..., Tensor], *inputs: Tensor) -> Call:
+    """The output has the first input's shape."""
+    return partial(output_and_grads, function, inputs, torch.randn_like(inputs[0]))
+
+
+def _heads(dtype: torch.dtype, batch: int, tokens: int, size: int) -> list[Tensor]:
+    return [torch.randn(batch, tokens, heads, size, dtype=dtype) for heads in (4, 2, 2)]
+
+
+def _right_padding(batch: int, tokens: int) -> Tensor:
+    return torch.arange(tokens) < torch.linspace(tokens // 4, tokens, batch)[:, None]
+
+
+def _forgetting(
+    dtype: torch.dtype, batch: int, tokens: int, size: int, *, lowest_gate: float = 0.0, **options: Any
+) -> Call:
+    gates = torch.rand(batch, tokens, 4) * lowest_gate
+    return _training(partial(parallel_forgetting_attn, **options), *_heads(dtype, batch, tokens, size), gates)
+
+
+def _forgetting_packed() -> Call:
+    cu_seqlens = torch.randint(5120, (24,)).sort().values
+    return _forgetting(_BF16, 1, 5120, 128, lowest_gate=-0.1, cu_seqlens=cu_seqlens, window_size=200)
+
+
+def _forgetting_decode() -> Call:
+    q, k, v = _heads(_BF16, 16, 2048, 128)
+    return partial(forgetting_attn_decode, q[:, :1], k, v, -torch.rand(16, 2048, 4) / 100, torch.randint(2049, (16,)))
+
+
+def _padded(dtype: torch.dtype, batch: int, tokens: int, size: int, **options: Any) -> Call:
+    attend = partial(padded_attention, key_mask=_right_padding(batch, tokens), causal=True, **options)
+    return _training(attend, *_heads(dtype, batch, tokens, size))
+
+
+def _padded_with_holes(size: int) -> Call:
+    """Every tile has rows to zero in shared memory, and any that is multiplied too soon spreads its NaN."""
+    real = torch.rand(16, 512) > 0.1
+    inputs = [x.masked_fill(~real[..., None, None], torch.nan) for x in _heads(_BF16, 16, 512, size)]
+    return _training(partial(padded_attention, key_mask=real, query_mask=real), *inputs)
+
+
+def _padded_decode() -> Call:
+    q, k, v = _heads(_BF16, 16, 2048, 128)
+    return partial(padded_attention, q[:, :1], k, v, _right_padding(16, 2048))
+
+
+def _scores(requests: int, queries: int, keys: int) -> Call:
+    rows, pages = requests * queries, requests * keys // 64
+    tensors = (
+        *(torch.randn(rows, 64, 128).to(_FP8), torch.randn(rows, 64)),
+        *(torch.randn(pages, 64, 128).to(_FP8), torch.rand(pages, 64)),
+        *(torch.arange(requests + 1) * queries, torch.randint(keys // 2, keys + 1, (requests,))),
+        torch.randperm(pages).view(requests, -1),
+    )
+    return partial(fp8_index.fp8_index, *tensors, max_q_seqlen=queries, causal=True)
+
+
+def _topk(rows: int, width: int, k: int) -> Call:
+    # Rounding makes ties, which take the longer path.
+    return partial(fp8_index.topk, torch.randn(rows, width).bfloat16().float(), k)
+
+
+def _quantizers() -> Call:
+    keys, slots = torch.randn(4096, 128, dtype=_BF16), torch.randperm(4096)
+    cache = torch.empty(64, 64, 128, dtype=_FP8), torch.empty(64, 64)
+
+    def call() -> Any:
+        fp8_index.write_cache(keys, *cache, slots)
+        return cache, fp8_index.quantize(keys.view(64, -1))
+
+    return call
+
+
+def _softmax(sequences: int, queries: int, width: int) -> Call:
+    mask = torch.rand(1, sequences, width) > 0.1
+    logits, bias = (torch.randn(1, count, 2, queries, width, dtype=_BF16) for count in (sequences, 1))
+    return _training(lambda logits, bias: fused_softmax(logits, mask, bias), logits, bias)
+
+
+def _rotation(*, norm: bool) -> Call:
+    q, (cos, sin) = torch.randn(2048, 8, 128, dtype=_BF16), torch.randn(2, 2048, 96, dtype=_BF16)
+    if norm:
+        return _training(lambda q, weight: rms_norm_rotary(q, None, weight, None, cos, sin)[0], q, q[0, 0].clone())
+    return _training(lambda q: apply_rotary_pos_emb(q, None, cos, sin)[0], q)
+
+
+def _by_shape(make: Callable[..., Call]) -> dict[str, Callable[[], Call]]:
+    return {
+        f"{str(dtype).removeprefix('torch.')}, B={batch}, T={tokens}, heads of {size}": partial(
+            make, dtype, batch, tokens, size
+        )
+        for dtype, batch, tokens, size in _ATTENTION_SHAPES
+    }
+
+
+# A scale of 4 spreads the logits so far that the optimistic softmax has to redo its jobs.
+CASES: dict[str, dict[str, Callable[[], Call]]] = {
+    "forgetting_attn": {
+        **_by_shape(_forgetting),
+        "pruned": partial(_forgetting, _BF16, 4, 1280, 128, lowest_gate=-0.5),
+        "redone jobs": partial(_forgetting, _BF16, 4, 1280, 128, scale=4.0),
+        "packed, with a window": _forgetting_packed,
+        "decoding": _forgetting_decode,
+    },
+    "fp8_index": {
+        "decoding": partial(_scores, 64, 1, 2048),
+        "two queries each": partial(_scores, 64, 2, 1024),
+        "four queries each": partial(_scores, 64, 4, 1024),
+        "short prefills": partial(_scores, 16, 64, 512),
+        "top-k of short rows": partial(_topk, 512, 4096, 512),
+        "top-k in two rounds": partial(_topk, 8, 131072, 2048),
+        "top-k, streamed": partial(_topk, 8, 40000, 16384),
+        "quantize and write_cache": _quantizers,
+    },
+    "fused_softmax": {
+        "rows of 129": partial(_softmax, 64, 129, 129),
+        "rows of 1024": partial(_softmax, 32, 32, 1024),
+        "rows of 4099": partial(_softmax, 16, 16, 4099),
+        "rows of 9000": partial(_softmax, 16, 8, 9000),
+    },
+    "padded_attn": {
+        **_by_shape(_padded),
+        "redone jobs": partial(_padded, _BF16, 4, 1280, 128, scale=4.0),
+        "holes, heads of 64": partial(_padded_with_holes, 64),
+        "holes, heads of 128": partial(_padded_with_holes, 128),
+        "decoding": _padded_decode,
+    },
+    "rotary": {"rotation": partial(_rotation, norm=False), "norm": partial(_rotation, norm=True)},
+}
