@@ -7,6 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernel_shared.copied import _dispatch
 from kernel_shared.copied._dispatch import is_traced, needs_grad, uses_triton
+from kernel_shared.copied._shortcuts import shortcut_key
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,19 @@ def test_transforms_are_noticed(transform):
     assert transform(lambda x: x + is_traced(x))(torch.zeros(2)).tolist() == [1, 1]
 
 
+def test_forward_mode_is_noticed():
+    with forward_ad.dual_level():
+        assert is_traced(torch.ones(2))
+
+
+def test_batched_gradients_take_neither_a_direct_launch_nor_a_shortcut():
+    leaf, seen = torch.ones(2, requires_grad=True), []
+    result = leaf * 2
+    result.register_hook(lambda gradient: seen.append((is_traced(gradient), shortcut_key((gradient,), ()))))
+    torch.autograd.grad(result, leaf, torch.eye(2), is_grads_batched=True)
+    assert seen == [(True, None)]
+
+
 def test_a_recorded_graph_is_noticed():
     graph = make_fx(lambda x: x + is_traced(x))(torch.zeros(2))
     assert graph(torch.zeros(2)).tolist() == [1, 1]
@@ -95,3 +109,7 @@ def test_needs_grad():
         assert not needs_grad(leaf)
     with forward_ad.dual_level():
         assert needs_grad(plain)
+
+
+def test_needs_grad_where_vmap_hides_it():
+    assert torch.vmap(lambda x: x + needs_grad(x))(torch.zeros(2, requires_grad=True)).tolist() == [1, 1]

@@ -1,12 +1,13 @@
 """Connects the launchers to autograd and `torch.compile`. Triton is imported at the first launch."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _workspace
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
+from ._transforms import refuse_backward, register_backward
 
 
 def attend(
@@ -78,10 +79,6 @@ def _backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ..
     return *gradients(grad_out, *saved, ctx.scale, ctx.window_size), None, None, None, None, None
 
 
-def _refuse_second_derivative(ctx: Any, *_: object) -> NoReturn:
-    raise NotImplementedError("the forgetting_attn kernels have no second derivative; pass backend='reference'")
-
-
 class _Attend(torch.autograd.Function):
     """The eager path, which costs the host far less than the operator does."""
 
@@ -98,7 +95,7 @@ _forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::forward", _forward, muta
 _forward_op.register_fake(
     lambda q, k, v, g, cu_seqlens, seq_start, *_: _workspace.allocate(q, v, cu_seqlens, seq_start)
 )
-_forward_op.register_autograd(_backward, setup_context=_save_for_operator)
+register_backward(_forward_op, "parallel_forgetting_attn", _backward, _save_for_operator)
 _gradients_op = torch.library.custom_op(f"{OP_NAMESPACE}::gradients", _gradients, mutates_args=())
 _gradients_op.register_fake(lambda grad_out, q, k, v, g, *_: _workspace.allocate_grads(q, k, v, g))
-_gradients_op.register_autograd(_refuse_second_derivative)
+refuse_backward(_gradients_op, "parallel_forgetting_attn", "second derivative")

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ._arguments import FLOATS, INDICES, KERNEL_FLOATS, check_flag, check_int, check_shape, check_tensor
-from ._dispatch import needs_grad
 
 _MOST_HEADS = 128
 _HEAD_SIZES = (32, 64, 128, 256)
@@ -63,7 +62,8 @@ def check_scorer_limits(q: Tensor, q_s: Tensor, k_cache: Tensor, k_s_cache: Tens
         raise ValueError(f"q must have 1 to {_MOST_HEADS} heads, got {heads}")
     if not any(head_size == size for size in _HEAD_SIZES):
         raise ValueError(f"q must have a head size in {_HEAD_SIZES}, got {head_size}")
-    if needs_grad(q, q_s, k_cache, k_s_cache):
+    requires_grad = q.requires_grad or q_s.requires_grad or k_cache.requires_grad or k_s_cache.requires_grad
+    if requires_grad and torch.is_grad_enabled():
         raise ValueError(
             "q, q_s, k_cache and k_s_cache must not require a gradient, since the kernel computes none; "
             "detach them, call under torch.no_grad() or pass backend='reference'"

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced
 from ._shortcuts import remember
+from ._transforms import refuse_backward
 
 
 def score(q: Tensor, *others: Any, key: Hashable | None) -> tuple[Tensor, Tensor]:
@@ -119,6 +120,9 @@ _score_flat_op = torch.library.custom_op(f"{OP_NAMESPACE}::score_flat", _score_f
 _score_flat_op.register_fake(lambda q, _q_s, k, *_: _empty_outputs(q, k.shape[0])[0])
 _score_uniform_op = torch.library.custom_op(f"{OP_NAMESPACE}::score_uniform", _score_uniform, mutates_args=())
 _score_uniform_op.register_fake(lambda q, *others: _empty_outputs(q, others[-2])[0])
+refuse_backward(_score_op, "fp8_index", "gradient")
+refuse_backward(_score_flat_op, "fp8_mqa_logits", "gradient")
+refuse_backward(_score_uniform_op, "fp8_paged_mqa_logits", "gradient")
 
 
 @_score_op.register_fake

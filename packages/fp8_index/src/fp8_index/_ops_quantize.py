@@ -2,10 +2,12 @@
 
 import torch
 from torch import Tensor
+from torch._C._functorch import TransformType, get_interpreter_stack
 from torch.autograd.graph import increment_version
 
 from . import _packed
 from ._dispatch import OP_NAMESPACE, is_traced
+from ._transforms import refuse_backward, register_vmap_loop
 
 
 def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -13,9 +15,19 @@ def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
 
 
 def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, ue8m0: bool) -> None:
-    (_write_cache_op if is_traced(k, k_cache, k_s_cache, slot_mapping) else _write_cache)(
-        k, k_cache, k_s_cache, slot_mapping, ue8m0
-    )
+    if not is_traced(k, k_cache, k_s_cache, slot_mapping):
+        return _write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+    if _in_functionalize():
+        raise NotImplementedError(
+            "the kernels of write_cache do not support torch.func.functionalize; pass backend='reference'"
+        )
+    return _write_cache_op(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+
+
+def _in_functionalize() -> bool:
+    """Unlike the compiler, this transform cannot rewrite a custom operator that writes to an argument."""
+    transforms = None if torch.compiler.is_compiling() else get_interpreter_stack()
+    return any(transform.key() == TransformType.Functionalize for transform in transforms or ())
 
 
 def _quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -42,3 +54,5 @@ _quantize_op.register_fake(_empty_outputs)
 _write_cache_op = torch.library.custom_op(
     f"{OP_NAMESPACE}::write_cache", _write_cache, mutates_args=("k_cache", "k_s_cache")
 )
+refuse_backward(_write_cache_op, "write_cache", "gradient")
+register_vmap_loop(_write_cache_op)

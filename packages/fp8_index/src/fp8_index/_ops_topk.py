@@ -23,7 +23,9 @@ def topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> 
 
 def score_and_select(q: Tensor, *others: Any) -> Tensor:
     """Takes `_score_and_select`'s arguments."""
-    return _score_and_select_op(q, *others) if is_traced(q, *others) else _score_and_select(q, *others)
+    if is_traced(q, *others):
+        return _score_and_select_op(*(x.detach() if isinstance(x, Tensor) else x for x in (q, *others)))
+    return _score_and_select(q, *others)
 
 
 def _shares_storage(a: Tensor, b: Tensor) -> bool:

@@ -10,6 +10,7 @@ from torch import Tensor
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._overlap import is_same_view, may_overlap
 from ._shortcuts import remember
+from ._transforms import refuse_backward, register_backward, register_vmap_loop
 
 
 def softmax(
@@ -18,7 +19,8 @@ def softmax(
     """The mask and the biases are views with the input's rank. `key` is the call's `shortcut_key`."""
     first_bias, second_bias = (*biases, None, None)[:2]
     if is_traced(input, mask, *biases, out):
-        result = _forward_op(input, mask, first_bias, second_bias, scale)
+        # A floating-point mask may carry a tangent, which has no effect.
+        result = _forward_op(input, None if mask is None else mask.detach(), first_bias, second_bias, scale)
     elif needs_grad(input, first_bias, second_bias, out):
         result = _Softmax.apply(input, mask, first_bias, second_bias, scale)
     elif out is None or not _can_write_directly(out, input, mask, *biases):
@@ -110,8 +112,12 @@ def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
     return tuple(next(gradients) if needed else None for needed in (for_input, False, *for_biases, False))
 
 
-def _refuse_second_derivative(ctx: Any, *_: object) -> NoReturn:
-    raise NotImplementedError("the fused_softmax kernel has no second derivative; pass backend='reference'")
+def _refuse_batched_gradients(*_: object) -> NoReturn:
+    """These use an older vmap than `torch.vmap`, which cannot run an operator that returns a list."""
+    raise NotImplementedError(
+        "the kernels of fused_softmax do not support is_grads_batched=True or vectorize=True; "
+        "use torch.func.jacrev, or pass backend='reference'"
+    )
 
 
 class _Softmax(torch.autograd.Function):
@@ -128,8 +134,10 @@ class _Softmax(torch.autograd.Function):
 
 _forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::softmax", _forward, mutates_args=())
 _forward_op.register_fake(_empty_output)
-_forward_op.register_autograd(_backward, setup_context=_save)
+register_backward(_forward_op, "fused_softmax", _backward, _save)
 
 _backward_op = torch.library.custom_op(f"{OP_NAMESPACE}::softmax_backward", _gradients, mutates_args=())
 _backward_op.register_fake(_empty_gradients)
-_backward_op.register_autograd(_refuse_second_derivative)
+refuse_backward(_backward_op, "fused_softmax", "second derivative")
+register_vmap_loop(_backward_op)
+torch.library.impl(_backward_op._qualname, "Batched", _refuse_batched_gradients, lib=_backward_op._lib)

@@ -28,7 +28,10 @@ def shortcut_key(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Hashable
         if x is None:
             key.append(None)
         elif type(x) in PLAIN_TENSORS and x.layout is torch.strided and not x.is_neg():
-            key.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16))
+            try:
+                key.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16))
+            except RuntimeError:  # It has no memory of its own. Asking first would slow every call.
+                return None
         else:
             return None
     for option in options:

@@ -8,9 +8,13 @@ import zlib
 from typing import Literal, TypeAlias
 
 import torch
+from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
 
 Backend: TypeAlias = Literal["triton", "reference"] | None
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+# Looking a type up here takes far less time than asking whether it is a tensor's.
+_PLAIN_OPTIONS = frozenset((type(None), bool, int, float))
 
 
 def _namespace(package: str) -> str:
@@ -61,24 +65,30 @@ def is_traced(*arguments: object) -> bool:
     """Whether a call must go through its operator: something would miss a direct launch, or a tensor is not plain."""
     if (
         torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._is_tracing()
+        or _len_torch_dispatch_stack() > 0
+        or _are_functorch_transforms_active()
+        or _is_tracing()
+        or forward_ad._current_level >= 0
     ):
         return True
     for argument in arguments:
         if type(argument) in PLAIN_TENSORS:
-            if argument.is_neg():  # type: ignore[attr-defined]  # Its memory holds the opposite sign.
+            # A negated view's memory holds the opposite sign. The gradients of `is_grads_batched` have no memory of
+            # their own, and nor do the tensors that a finished `torch.func.vjp` saved.
+            if argument.is_neg() or not _has_storage(argument):  # type: ignore[attr-defined, arg-type]
                 return True
-        elif isinstance(argument, torch.Tensor):
+        elif type(argument) not in _PLAIN_OPTIONS and isinstance(argument, torch.Tensor):
             return True
     return False
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
-    """Whether the call must go through autograd. Forward mode counts, so that it is refused rather than dropped."""
+    """Whether the call must go through autograd.
+
+    Forward mode and `torch.func` always count, because there a tensor need not show that its derivative is wanted.
+    """
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return torch.autograd.forward_ad._current_level >= 0
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()

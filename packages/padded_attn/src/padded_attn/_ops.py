@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._shortcuts import remember
+from ._transforms import refuse_backward, register_backward
 
 
 def attend(
@@ -104,10 +105,6 @@ def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tup
     return *gradients(*saved, grad_out, grad_lse, ctx.causal, ctx.scale), None, None, None, None
 
 
-def _refuse_second_derivative(ctx: Any, *_: object) -> NoReturn:
-    raise NotImplementedError("the padded_attn kernels have no second derivative; pass backend='reference'")
-
-
 class _Attend(torch.autograd.Function):
     """The eager path, which costs the host far less than the operator does."""
 
@@ -122,7 +119,7 @@ class _Attend(torch.autograd.Function):
 
 _forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::forward", _forward, mutates_args=())
 _forward_op.register_fake(_empty_results)
-_forward_op.register_autograd(_backward, setup_context=_save)
+register_backward(_forward_op, "padded_attention", _backward, _save)
 _gradients_op = torch.library.custom_op(f"{OP_NAMESPACE}::gradients", _gradients, mutates_args=())
 _gradients_op.register_fake(_empty_gradients)
-_gradients_op.register_autograd(_refuse_second_derivative)
+refuse_backward(_gradients_op, "padded_attention", "second derivative")

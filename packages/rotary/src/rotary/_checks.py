@@ -37,7 +37,13 @@ def check_rotation(
 def check_kernel_limits(q: Tensor, cos: Tensor, sin: Tensor) -> None:
     check_tensor("q", q, KERNEL_FLOATS)
     check_tensor("cos", cos, KERNEL_FLOATS)
-    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+    if cos.requires_grad or sin.requires_grad:
+        check_constant_tables(torch.is_grad_enabled())
+
+
+def check_constant_tables(need_gradient: bool) -> None:
+    """The operators check this again, because under `vmap` a tensor hides that it needs a gradient."""
+    if need_gradient:
         raise ValueError(
             "cos and sin must not require a gradient, since the kernel computes none for them; "
             "detach them or pass backend='reference'"

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from . import _checks
 from ._aliasing import Placement, can_write_directly
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._form import Form
 from ._shortcuts import SHORTCUTS, remember, shortcut_key
+from ._transforms import refuse_backward, register_backward
 
 
 def rotate(
@@ -135,6 +137,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(cos, sin, positions)
 
 
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _checks.check_constant_tables(any(ctx.needs_input_grad[2:4]))
+    _save(ctx, inputs, output)
+
+
 def _backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
     return *_rotate(grad_q, grad_k, *ctx.saved_tensors, *ctx.form, not ctx.adjoint), *(None,) * 7
 
@@ -153,5 +160,6 @@ class _Rotate(torch.autograd.Function):
 
 _rotate_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate", _forward, mutates_args=())
 _rotate_op.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
-_rotate_op.register_autograd(_backward, setup_context=_save)
+register_backward(_rotate_op, "apply_rotary_pos_emb and rotary_embedding", _backward, _save_for_operator)
 _in_place_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate_in_place", _in_place, mutates_args=("q", "k"))
+refuse_backward(_in_place_op, "rotary_embedding", "gradient")

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import _checks
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._form import Form
 from ._shortcuts import remember
+from ._transforms import refuse_backward, register_backward
 
 
 def norm_and_rotate(
@@ -93,6 +95,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
     ctx.save_for_backward(*tensors)
 
 
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    _checks.check_constant_tables(any(ctx.needs_input_grad[4:6]))
+    _save(ctx, inputs, output)
+
+
 def _backward(ctx: Any, grad_q_out: Tensor, grad_k_out: Tensor) -> tuple[Tensor | None, ...]:
     q, k, q_weight, k_weight, cos, sin = saved = ctx.saved_tensors
     # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
@@ -102,10 +109,6 @@ def _backward(ctx: Any, grad_q_out: Tensor, grad_k_out: Tensor) -> tuple[Tensor 
     grad_q, grad_q_weight = gradients(q, q_weight, cos, sin, grad_q_out, ctx.interleaved, ctx.eps)
     grad_k, grad_k_weight = gradients(k, k_weight, cos, sin, grad_k_out, ctx.interleaved, ctx.eps)
     return grad_q, grad_k, grad_q_weight, grad_k_weight, None, None, None, None
-
-
-def _refuse_second_derivative(ctx: Any, *_: object) -> NoReturn:
-    raise NotImplementedError("the rms_norm_rotary kernels have no second derivative; pass backend='reference'")
 
 
 class _NormAndRotate(torch.autograd.Function):
@@ -122,7 +125,7 @@ class _NormAndRotate(torch.autograd.Function):
 
 _forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::norm_and_rotate", _forward, mutates_args=())
 _forward_op.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
-_forward_op.register_autograd(_backward, setup_context=_save)
+register_backward(_forward_op, "rms_norm_rotary", _backward, _save_for_operator)
 _gradients_op = torch.library.custom_op(f"{OP_NAMESPACE}::norm_gradients", _gradients, mutates_args=())
 _gradients_op.register_fake(lambda x, weight, *_: (torch.empty_like(x), weight.new_empty(weight.shape)))
-_gradients_op.register_autograd(_refuse_second_derivative)
+refuse_backward(_gradients_op, "rms_norm_rotary", "second derivative")

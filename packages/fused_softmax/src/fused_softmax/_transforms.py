@@ -1,0 +1,102 @@
+# A copy of shared/src/kernel_shared/copied/_transforms.py. Edit that file and run `nox -s sync`.
+"""Makes operators work under `torch.func`, or refuse by name.
+
+Left alone, a custom operator drops forward-mode tangents silently, and fails under `torch.func.grad`. Both are settled
+here in the operator's autograd kernel. The dispatcher runs that kernel once for each level of a nest of transforms,
+with that level's tensors, and also while `torch.compile` traces and in an exported graph.
+"""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch._library.autograd import make_autograd_impl
+from torch._library.custom_ops import CustomOpDef
+from torch.autograd import forward_ad
+
+
+def register_backward(
+    op: CustomOpDef, name: str, backward: Callable[..., Any], save: Callable[..., None] | None = None
+) -> None:
+    """`op.register_autograd`, for `torch.func` too. Tangents are refused. `name` is the public function's."""
+    op.register_autograd(backward, setup_context=save)
+    overload = op._opoverload
+    returns_list = isinstance(overload._schema.returns[0].type, torch.ListType)
+
+    class OneLevel(torch.autograd.function._SingleLevelFunction):
+        @staticmethod
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            *arguments, keyset = inputs
+            # A function's forward pass turns both kinds of derivative off, but the levels further out need them.
+            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
+                output = overload.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
+            if save is not None:
+                save(ctx, tuple(arguments), output)
+            return tuple(output) if returns_list else output
+
+        @staticmethod
+        def backward(ctx: Any, *gradients: Any) -> Any:
+            return *backward(ctx, *gradients), None
+
+    def record(keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+        with enable_single_level_autograd_function():
+            output = OneLevel.apply(*arguments, keyset)  # type: ignore[attr-defined]
+        return list(output) if returns_list else output
+
+    _replace_autograd_kernel(op, name, record)
+
+
+def refuse_backward(op: CustomOpDef, name: str, missing: str) -> None:
+    """`missing` is "gradient", or "second derivative" for an operator that computes gradients."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise NotImplementedError(f"the kernels of {name} have no {missing}; pass backend='reference'")
+
+    if op._opoverload._schema.is_mutable:  # PyTorch takes no backward function for these.
+        _replace_autograd_kernel(op, name, refuse)
+    else:
+        register_backward(op, name, refuse)
+
+
+def _replace_autograd_kernel(op: CustomOpDef, name: str, record_in_transform: Callable[..., Any]) -> None:
+    stock_kernel = make_autograd_impl(op._opoverload, op)
+
+    def kernel(keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise NotImplementedError(
+                f"the kernels of {name} have no forward-mode derivative; pass backend='reference'"
+            )
+        if (
+            torch._C._are_functorch_transforms_active()
+            and torch.is_grad_enabled()
+            and torch._C._any_requires_grad(*arguments)
+        ):
+            return record_in_transform(keyset, *arguments)
+        return stock_kernel(keyset, *arguments)
+
+    # These take precedence over the key "Autograd", which holds the stock kernel.
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        op._lib.impl(op._name, kernel, key, with_keyset=True)
+
+
+def _has_tangent(argument: object) -> bool:
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
+
+
+def register_vmap_loop(op: CustomOpDef) -> None:
+    """PyTorch runs an operator once for each sample by itself, unless it returns a list or writes to an argument."""
+
+    def loop(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[list[Tensor] | None, int | None]:
+        if info.batch_size == 0:
+            raise NotImplementedError("the kernels have no vmap over an empty axis; pass backend='reference'")
+        samples = [
+            op(*(x.select(axis, i) if isinstance(axis, int) else x for x, axis in zip(arguments, axes, strict=True)))
+            for i in range(info.batch_size)
+        ]
+        if samples[0] is None:
+            return None, None
+        return [torch.stack(outputs) for outputs in zip(*samples, strict=True)], 0
+
+    op.register_vmap(loop)
