@@ -9,6 +9,7 @@ _ATTENTION = ("forgetting_attn", "padded_attn")
 CARRIED_BY = {
     "_device.py": PACKAGES,
     "_dispatch.py": PACKAGES,
+    "_interpreter.py": PACKAGES,
     "_transforms.py": PACKAGES,
     "_arguments.py": PACKAGES,
     "_overlap.py": ("fused_softmax", "rotary"),

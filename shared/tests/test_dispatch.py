@@ -33,7 +33,7 @@ def test_backend_choice(monkeypatch, backend, kind, interpret, expected):
     ("backend", "kind", "message"),
     [
         ("cuda", "cuda", "backend must be 'triton', 'reference' or None, got 'cuda'"),
-        ("triton", "cpu", "TRITON_INTERPRET=1, got tensors on cpu"),
+        ("triton", "cpu", "needs CUDA tensors, got tensors on cpu"),
         ("triton", "meta", "got tensors on meta"),
         (None, "mps", "got tensors on mps; backend='reference' runs on any device"),
     ],

@@ -132,4 +132,5 @@ def install() -> None:
     _allow_run_time_loop_bounds()
     _allow_constants_on_the_left()
     _prepare_each_module_once()
+    interpreter.computes_like_a_gpu = True  # Without this mark, the packages refuse what the interpreter gets wrong.
     np.seterr(all="ignore")  # Masked-out lanes overflow and divide by zero, as they do on a GPU.

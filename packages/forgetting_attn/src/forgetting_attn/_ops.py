@@ -7,6 +7,7 @@ from torch import Tensor
 
 from . import _workspace
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
+from ._interpreter import check_interpreter
 from ._transforms import refuse_backward, register_backward
 
 
@@ -42,6 +43,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     from . import _launch
 
+    check_interpreter("parallel_forgetting_attn", q.dtype)
     return _launch.forward(q, k, v, g, cu_seqlens, seq_start, float(scale), window_size, prune_tol)
 
 
@@ -64,6 +66,8 @@ def _gradients(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     q, k, v, g, _, _, ctx.scale, ctx.window_size, _ = inputs
+    if ctx.needs_input_grad[3]:
+        check_interpreter("parallel_forgetting_attn", g.dtype)
     ctx.save_for_backward(q, k, v, g, *output)
 
 

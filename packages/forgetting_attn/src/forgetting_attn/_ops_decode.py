@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced
+from ._interpreter import check_interpreter
 
 
 def decode(
@@ -33,6 +34,7 @@ def _decode(
 ) -> Tensor:
     from . import _launch_decode
 
+    check_interpreter("forgetting_attn_decode", q.dtype)
     return _launch_decode.decode(q, k, v, g, cache_seqlens, seq_start, float(scale), window_size)
 
 

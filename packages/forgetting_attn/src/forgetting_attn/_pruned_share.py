@@ -6,6 +6,7 @@ from torch import Tensor
 from . import _workspace
 from ._device import on_device
 from ._dispatch import OP_NAMESPACE, is_traced
+from ._interpreter import check_interpreter
 from ._workspace import BLOCK
 
 
@@ -35,6 +36,7 @@ def _count(
 ) -> Tensor:
     from . import _launch, _problem
 
+    check_interpreter("pruned_share")
     batch, _, heads, _ = q.shape
     if q.numel() == 0:
         return q.new_zeros((batch, heads), dtype=torch.float32)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced
+from ._interpreter import check_interpreter
 from ._shortcuts import remember
 from ._transforms import refuse_backward
 
@@ -49,6 +50,7 @@ def _score(
 def _score_and_remember(key: Hashable | None, *arguments: Any) -> tuple[Tensor, Tensor]:
     from . import _launch
 
+    check_interpreter("fp8_index", torch.float8_e4m3fn)
     q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, *options = arguments
     max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, trim_causal_tail = options
     scores, row_k_seqlens = _empty_outputs(q, width)
@@ -78,6 +80,7 @@ def _score_flat(q: Tensor, q_s: Tensor, k: Tensor, k_s: Tensor, starts: Tensor, 
     """Keys without pages, and a range of them for each row."""
     from ._launch import Batch, Progression, fill_tails, score
 
+    check_interpreter("fp8_mqa_logits", torch.float8_e4m3fn)
     rows, keys = q.shape[0], k.shape[0]
     scores, row_k_seqlens = _empty_outputs(q, keys)
     batch = Batch(Progression(0, rows), Progression(keys), None, rows, row_starts=starts, row_ends=ends)
@@ -101,6 +104,7 @@ def _score_uniform(
     """Requests with equal numbers of queries. Each row sees up to its end, or by the causal rule if there are none."""
     from ._launch import Batch, Progression, fill_tails, score
 
+    check_interpreter("fp8_paged_mqa_logits", torch.float8_e4m3fn)
     queries = q.shape[0] // max(k_seqlens.shape[0], 1)
     scores, row_k_seqlens = _empty_outputs(q, width)
     batch = Batch(Progression(0, queries), k_seqlens, block_offset, queries, causal=True)

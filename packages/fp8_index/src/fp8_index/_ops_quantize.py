@@ -7,6 +7,7 @@ from torch.autograd.graph import increment_version
 
 from . import _packed
 from ._dispatch import OP_NAMESPACE, is_traced
+from ._interpreter import check_interpreter
 from ._transforms import refuse_backward, register_vmap_loop
 
 
@@ -33,6 +34,7 @@ def _in_functionalize() -> bool:
 def _quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
     from . import _launch_quantize
 
+    check_interpreter("quantize", torch.float8_e4m3fn)
     values, scales = _empty_outputs(x)
     _launch_quantize.quantize(x, ue8m0, values, scales)
     return values, scales
@@ -41,6 +43,7 @@ def _quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
 def _write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, ue8m0: bool) -> None:
     from . import _launch_quantize
 
+    check_interpreter("write_cache", torch.float8_e4m3fn)
     _launch_quantize.write_cache(k, *_packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
     increment_version([k_cache] if k_s_cache is None else [k_cache, k_s_cache])
 

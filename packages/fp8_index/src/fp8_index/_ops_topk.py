@@ -8,6 +8,7 @@ from torch.autograd.graph import increment_version
 
 from . import _checks
 from ._dispatch import OP_NAMESPACE, is_traced
+from ._interpreter import check_interpreter
 
 
 def topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> Tensor:
@@ -39,6 +40,7 @@ def _topk(scores: Tensor, k: int, lengths: Tensor | None) -> Tensor:
 def _topk_into(scores: Tensor, lengths: Tensor | None, out: Tensor) -> Tensor:
     from . import _launch_topk
 
+    check_interpreter("topk")
     rows, width = scores.shape
     _launch_topk.topk(scores, lengths, width, _launch_topk.plan_rounds(out.device, rows, width, out.shape[1]), 0, out)
     return out
@@ -63,6 +65,7 @@ def _score_and_select(
 ) -> Tensor:
     from . import _launch, _launch_topk
 
+    check_interpreter("fp8_index_topk", torch.float8_e4m3fn)
     out = _empty_output(q, k)
     if out.numel() == 0:
         return out

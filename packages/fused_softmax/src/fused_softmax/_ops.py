@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
+from ._interpreter import check_interpreter
 from ._overlap import is_same_view, may_overlap
 from ._shortcuts import remember
 from ._transforms import refuse_backward, register_backward, register_vmap_loop
@@ -26,6 +27,7 @@ def softmax(
     elif out is None or not _can_write_directly(out, input, mask, *biases):
         from . import _launch
 
+        check_interpreter("fused_softmax", input.dtype)
         result = _empty_output(input)
         repeat = _launch.forward(input, mask, first_bias, second_bias, scale, result)
         if key is not None and repeat is not None:
@@ -33,6 +35,7 @@ def softmax(
     else:
         from . import _launch
 
+        check_interpreter("fused_softmax", input.dtype)
         _launch.forward(input, mask, first_bias, second_bias, scale, out)
         # An earlier operation may have saved it for its backward pass.
         torch.autograd.graph.increment_version(out)
@@ -57,6 +60,7 @@ def _forward(
 ) -> Tensor:
     from . import _launch
 
+    check_interpreter("fused_softmax", input.dtype)
     output = _empty_output(input)
     _launch.forward(input, mask, first_bias, second_bias, scale, output)
     return output
@@ -80,6 +84,7 @@ def _gradients(
     """The input's gradient if `for_input`, then that of each bias whose shape and dtype are given."""
     from . import _launch
 
+    check_interpreter("fused_softmax", first_dtype, second_dtype)
     biases = _given((first_shape, first_dtype), (second_shape, second_dtype))
     return _launch.backward(grad_output, output, mask, scale, for_input, biases)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
+from ._interpreter import check_interpreter
 from ._shortcuts import remember
 from ._transforms import refuse_backward, register_backward
 
@@ -30,6 +31,7 @@ def attend(
         return _Attend.apply(*arguments)
     from . import _launch
 
+    check_interpreter("padded_attention", q.dtype)
     out, lse = _empty_results(q, k, v)
     repeat = _launch.forward(q, k, v, key_mask, query_mask, causal, float(scale), out, lse)
     if key is not None and repeat is not None:
@@ -63,6 +65,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     from . import _launch
 
+    check_interpreter("padded_attention", q.dtype)
     out, lse = _empty_results(q, k, v)
     _launch.forward(q, k, v, key_mask, query_mask, causal, float(scale), out, lse)
     return out, lse

@@ -12,8 +12,12 @@ from . import _checks
 from ._aliasing import Placement, can_write_directly
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._form import Form
+from ._interpreter import check_interpreter
 from ._shortcuts import SHORTCUTS, remember, shortcut_key
 from ._transforms import refuse_backward, register_backward
+
+_NAME = "the rotary embedding"
+"""Several public functions share the rotation, so a refusal names none of them."""
 
 
 def rotate(
@@ -43,6 +47,7 @@ def rotate(
     else:
         from . import _launch
 
+        check_interpreter(_NAME, q.dtype, has_loops=False)
         q_out = torch.empty_like(q) if q_embed is None else q_embed
         k_out = torch.empty_like(keys) if k_embed is None else k_embed
         repeat = _launch.rotate(q, keys, q_out, k_out, cos, sin, positions, form)
@@ -113,6 +118,7 @@ def _forward(
         return q_out, k_out
     from . import _launch
 
+    check_interpreter(_NAME, q.dtype, has_loops=False)
     form = Form(interleaved, per_pair, round_once)
     repeat = _launch.rotate(q, k, q_out, k_out, cos, sin, positions, form, adjoint=adjoint)
     if key is not None and repeat is not None:
@@ -123,6 +129,7 @@ def _forward(
 def _in_place(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool) -> None:
     from . import _launch
 
+    check_interpreter("rotary_embedding", q.dtype, has_loops=False)
     keys, form = q[..., :0, :] if k is None else k, Form(interleaved, per_pair=True)
     if can_write_directly((q, k, q, k, cache, positions)):
         _launch.rotate(q, keys, q, keys, cache, cache, positions, form)
@@ -160,6 +167,6 @@ class _Rotate(torch.autograd.Function):
 
 _rotate_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate", _forward, mutates_args=())
 _rotate_op.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
-register_backward(_rotate_op, "apply_rotary_pos_emb and rotary_embedding", _backward, _save_for_operator)
+register_backward(_rotate_op, _NAME, _backward, _save_for_operator)
 _in_place_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate_in_place", _in_place, mutates_args=("q", "k"))
 refuse_backward(_in_place_op, "rotary_embedding", "gradient")

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _checks
 from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._form import Form
+from ._interpreter import check_interpreter
 from ._shortcuts import remember
 from ._transforms import refuse_backward, register_backward
 
@@ -68,6 +69,7 @@ def _launch_forward(
 ) -> tuple[Tensor, Tensor, Callable[..., None] | None]:
     from . import _launch
 
+    check_interpreter("rms_norm_rotary", q.dtype, has_loops=False)
     q_out, k_out = torch.empty_like(q), torch.empty_like(k)
     form = Form(interleaved, per_pair=interleaved, round_once=True)
     return q_out, k_out, _launch.rotate(q, k, q_out, k_out, cos, sin, None, form, weights=(q_weight, k_weight), eps=eps)
@@ -84,6 +86,7 @@ def _gradients(
 ) -> tuple[Tensor, Tensor]:
     from . import _launch
 
+    check_interpreter("rms_norm_rotary")
     grad_x = torch.empty_like(x)
     return grad_x, _launch.norm_backward(x, weight, cos, sin, grad_out, grad_x, interleaved, eps)
 

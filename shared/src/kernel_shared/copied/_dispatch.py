@@ -50,8 +50,7 @@ def uses_triton(backend: Backend, device: torch.device) -> bool:
         if backend is None and kind in ("cpu", "meta"):
             return False
         raise ValueError(
-            f"backend 'triton' needs CUDA tensors, or CPU tensors and TRITON_INTERPRET=1, got tensors on {device}; "
-            "backend='reference' runs on any device"
+            f"backend 'triton' needs CUDA tensors, got tensors on {device}; backend='reference' runs on any device"
         )
     if not _TRITON_INSTALLED:
         raise ImportError(
