@@ -55,6 +55,17 @@ def _correct_arithmetic(builder: Any) -> None:
     builder.get_bf16 = lambda _, value: _encoded([value], tl.bfloat16)
 
 
+def _round_fma_once(builder: Any) -> None:
+    """Before Triton 3.9 the interpreter rounds the product too, which hides the faults that fusing it can cause."""
+
+    def fma(_builder: Any, x: Any, y: Any, z: Any) -> Any:
+        return interpreter.TensorHandle(
+            (x.data.astype(np.float64) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar
+        )
+
+    builder.create_fma = fma
+
+
 def _correct_casts(builder: Any) -> None:
     stock_cast = builder.cast_impl
 
@@ -126,6 +137,7 @@ def _prepare_each_module_once() -> None:
 @functools.cache
 def install() -> None:
     """Apply the corrections. Call it before the first launch; further calls do nothing."""
+    _round_fma_once(interpreter.InterpreterBuilder)
     _correct_arithmetic(interpreter.InterpreterBuilder)
     _correct_casts(interpreter.InterpreterBuilder)
     _refuse_bit_pattern_sums()

@@ -2,6 +2,7 @@
 """Refuses what Triton's interpreter gets wrong. TRITON_INTERPRET=1 sends CUDA tensors to the interpreter too."""
 
 import functools
+from importlib import import_module
 
 import torch
 
@@ -17,11 +18,16 @@ def check_interpreter(name: str, *dtypes: torch.dtype | None, has_loops: bool = 
     `name` is the public function's. `dtypes` are those that the kernels multiply in or round to. A tensor that they
     only read and widen does not count. `has_loops` is whether they have a loop whose bounds are not constants.
     """
-    if _is_interpreted() and (fault := _find_fault(dtypes, has_loops)):
+    if is_stock_interpreter() and (fault := _find_fault(dtypes, has_loops)):
         raise NotImplementedError(
             f"{name} cannot run this call under Triton's interpreter, which {fault}; "
             "unset TRITON_INTERPRET or pass backend='reference'"
         )
+
+
+def is_stock_interpreter() -> bool:
+    """Whether kernels are interpreted, and without the corrections that their own tests install."""
+    return _is_interpreted() and not hasattr(import_module("triton.runtime.interpreter"), "computes_like_a_gpu")
 
 
 @functools.cache
@@ -35,10 +41,7 @@ def _is_interpreted() -> bool:
 def _find_fault(dtypes: tuple[torch.dtype | None, ...], has_loops: bool) -> str | None:
     import numpy
     import triton
-    from triton.runtime import interpreter
 
-    if hasattr(interpreter, "computes_like_a_gpu"):  # The mark of the corrections that the kernels' own tests install.
-        return None
     for dtype in dtypes:
         if dtype in _WRONG_DTYPES:
             return _WRONG_DTYPES[dtype]

@@ -1,7 +1,10 @@
 # A copy of shared/src/kernel_shared/copied/_gluon.py. Edit that file and run `nox -s sync`.
-"""Which releases of Triton the Gluon kernels are written for."""
+"""Whether the Gluon kernels can run with this Triton. If not, the portable kernels do."""
 
 import triton
 
-# Gluon is experimental, and changes between releases. On any other, the portable kernels run.
-KNOWN_TRITON = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
+from ._interpreter import is_stock_interpreter
+
+# Gluon is experimental, and changes between releases. The interpreter has none.
+_KNOWN_RELEASE = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
+HAS_GLUON = _KNOWN_RELEASE and not is_stock_interpreter()

@@ -106,7 +106,7 @@ def load_block(plan: tl.tensor, batch_head: tl.tensor, slot: tl.tensor, slots: t
         tl.load(entry),
         tl.load(entry + 1),
         number,
-        tl.load(entry + 3) != 0,
+        tl.where(tl.load(entry + 3) != 0, True, False),  # Triton 3.9's interpreter takes no bare comparison in a mask.
         first_key_block,
         tl.load(entry + LAST_QUERY_BLOCK),
     )

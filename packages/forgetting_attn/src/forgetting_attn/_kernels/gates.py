@@ -112,7 +112,7 @@ def sum_gates_kernel(
     # A sequence's first gate is in no sum.
     lanes = tl.arange(0, BLOCK)
     positions = number * BLOCK + lanes
-    counted = live_head[:, None] & (real & (positions > 0) & (positions < length))[None, :]
+    counted = live_head[:, None] & ((positions > 0) & (positions < tl.where(real, length, 0)))[None, :]
     gates = tl.load(_gate_pointers(g, batch, head, origin + positions), counted, 0.0).to(tl.float64)
     gates = tl.where(gates < GATE_FLOOR, GATE_FLOOR, gates) * tl.full([], LOG2_E, tl.float64)
     prefix = tl.cumsum(gates, 1)

@@ -112,7 +112,7 @@ def score_share(
                 after_tile = request_end - tl.minimum(first_row + BLOCK_QUERIES, end_row)
                 most_seen = _count_seen(visibility, request, keys, after_tile)
                 least_skipped = 0
-            tl.store(row_k_seqlens + row, seen, (row < end_row) & (step == 0))
+            tl.store(row_k_seqlens + row, seen, row < tl.where(step == 0, end_row, 0))
             stored = tl.where(row < end_row, tl.minimum(seen, width), 0)
             steps = tl.minimum(tile_steps - step, steps_left)
             first_block = tl.maximum(step - SETUP_STEPS, least_skipped // BLOCK_KEYS)

@@ -165,9 +165,9 @@ def topk_kernel(
         slot = first + tl.arange(0, 4 * THREADS)
         place = first_slot + slot.to(tl.int64) * stride_slot
         position = tl.load(winners + place, slot < reread, 0)
-        original = tl.load(columns + row_start + position, (slot < reread) & (earlier_rounds > 0))
+        original = tl.load(columns + row_start + position, slot < tl.where(earlier_rounds > 0, reread, 0))
         source = scores + row_start + position.to(tl.int64) * stride_column
-        score = tl.load(source, (slot < reread) & (chunks > 1), float("-inf")).to(tl.float32)
+        score = tl.load(source, slot < tl.where(chunks > 1, reread, 0), float("-inf")).to(tl.float32)
         column = tl.where(slot < reread, tl.where(earlier_rounds > 0, original, position), slot)
         tl.store(winners + place, tl.where(slot < count, column, -1), slot < k)
-        tl.store(winner_scores + place, score, (slot < k) & (chunks > 1))
+        tl.store(winner_scores + place, score, slot < tl.where(chunks > 1, k, 0))
