@@ -18,6 +18,7 @@ SMALL = {"vocab_size": 50, "hidden_size": 64, "intermediate_size": 64, "num_hidd
 # Large weights make attention sharp, so that a wrong rotation shows.
 SMALL |= {"initializer_range": 0.2, "pad_token_id": 0, "bos_token_id": None, "eos_token_id": None}
 GROUPED = {"num_key_value_heads": 1, "head_dim": 32}
+LATENT = {"num_key_value_heads": 2, "q_lora_rank": 16, "kv_lora_rank": 16, "qk_rope_head_dim": 16, "v_head_dim": 16}
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2e-2}
 FAMILIES = {
     "Llama": GROUPED,
@@ -27,6 +28,7 @@ FAMILIES = {
     "Cohere": {"num_key_value_heads": 1},
     "Glm": GROUPED,
     "GptOss": GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"},
+    "DeepseekV3": LATENT,
 }
 
 
@@ -127,15 +129,132 @@ def test_a_layer_hooked_as_accelerate_does(small, tokens, launches):
     assert len(launches) == 1
 
 
+@pytest.mark.parametrize("family", ["Llama", "DeepseekV3"])
 @torch.no_grad()
-def test_compile_runs_the_kernel(small, tokens, launches):
-    model = small()
+def test_compile_runs_the_kernel(small, tokens, launches, family):
+    model = small(family)
     expected = model(tokens, use_cache=False).logits
     patch(model)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
     assert_same_logits(compiled(tokens, use_cache=False).logits, expected, torch.float32)
     assert launches
+    model(tokens)  # This adds to the report's `ran`.
+    with torch.compiler.set_stance("fail_on_recompile"):
+        compiled(tokens, use_cache=False)
+
+
+def layers_that_launch(model, launches, *inputs, **options):
+    """Runs a forward pass, and returns its output and the names of the attention layers that launched the kernel."""
+    names, hooks = set(), []
+    for name, module in model.named_modules():
+        if type(module).__name__.endswith("Attention"):
+            hooks.append(module.register_forward_pre_hook(lambda *_: launches.clear()))
+            hooks.append(module.register_forward_hook(lambda *_, name=name: names.add(name) if launches else None))
+    with torch.no_grad():
+        output = model(*inputs, **options)[0]
+    for hook in hooks:
+        hook.remove()
+    return output, names
+
+
+LOCAL_THEN_GLOBAL = GROUPED | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "rotating", "decided_by_inputs"),
+    [
+        ("DeepseekV3", {"rope_interleave": True}, [0, 1], False),
+        ("DeepseekV3", {"rope_interleave": False}, [0, 1], False),
+        ("DeepseekV3", {"rope_interleave": None}, [0, 1], False),
+        ("SmolLM3", GROUPED | {"no_rope_layers": [0, 1]}, [1], False),
+        ("Cohere2", LOCAL_THEN_GLOBAL, [0], False),
+        ("Exaone4", LOCAL_THEN_GLOBAL, [0], False),
+        ("Falcon", {"alibi": False}, [0, 1], True),
+        ("Falcon", {"alibi": True}, [], True),
+        ("GraniteSWA", LOCAL_THEN_GLOBAL | {"layer_rope_theta": [1e4, 0]}, [0], True),
+    ],
+)
+def test_the_report_agrees_with_a_forward_pass(small, tokens, launches, family, changes, rotating, decided_by_inputs):
+    model = small(family, num_hidden_layers=2, **changes).eval()
+    layers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Attention")]
+    expected, _ = layers_that_launch(model, launches, tokens)
+    change = patch(model)
+    actual, launched = layers_that_launch(model, launches, tokens)
+    assert set(change.patched) == (set() if decided_by_inputs else launched)
+    assert launched == change.ran == {layers[index] for index in rotating}
+    assert list(change.conditional) == (layers if decided_by_inputs else [])
+    assert sorted([*change.patched, *change.conditional, *change.left_alone]) == layers
+    assert_same_logits(actual, expected, torch.float32)
+
+
+@pytest.mark.parametrize("interleave", [True, False])
+def test_only_the_function_that_a_flag_chooses_counts(small, tokens, launches, monkeypatch, interleave):
+    model = small("DeepseekV3", rope_interleave=interleave)
+    source = sys.modules[type(model).__module__]
+    monkeypatch.setattr(source, "apply_rotary_pos_emb_interleave", lambda q, k, cos, sin: (q, k))
+    change = patch(model)
+    assert set(change.patched) == layers_that_launch(model, launches, tokens)[1]
+    assert ("apply_rotary_pos_emb_interleave did not match" in str(change)) == interleave
+
+
+def test_a_call_with_another_head_axis_is_left_alone(device):
+    config = transformers.PixtralVisionConfig(**SMALL, image_size=32)
+    change = patch(transformers.AutoModel.from_config(config).to(device))
+    assert not change.patched and "arguments that the probe does not cover" in str(change)
+
+
+def test_fewer_queries_than_keys(device, launches):
+    config = transformers.MuseGlimmerAssistantConfig(**SMALL | GROUPED, target_layer_ids=[0])
+    model = transformers.AutoModel.from_config(config).to(device)
+    change = patch(model)
+    noise, context = torch.randn(2, 1, 3, 64, device=device)
+    _, launched = layers_that_launch(model, launches, noise_embeds=noise, context_hidden_states=context)
+    assert set(change.patched) == launched == change.ran == set()
+    assert str(change).startswith("May not run the kernel in layers.0.self_attn: it does only if there are as many")
+
+
+@pytest.mark.parametrize("place", ["cpu", torch.float64])
+def test_a_model_that_has_yet_to_be_moved(small, tokens, launches, monkeypatch, place):
+    model = small().to(place)
+    with monkeypatch.context() as without_interpreter:
+        if place == "cpu":
+            without_interpreter.delenv("TRITON_INTERPRET", raising=False)
+        change = patch(model)
+        assert set(change.patched) == layers_that_launch(model, launches, tokens.to(model.device))[1] == set()
+    model.to(tokens.device, torch.float32)
+    assert set(change.conditional) == layers_that_launch(model, launches, tokens)[1] == {"model.layers.0.self_attn"}
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ("return rotate(q, k, cos, sin, unsqueeze_dim=self.axis)", "patched"),
+        ("return (q, k) if self.off else rotate(q, k, cos, sin)", "patched"),
+        ("if self.off and q.ndim: return rotate(q, k, cos, sin)", "left_alone"),
+        ("return rotate(q, k, cos, sin, 1)", "left_alone"),
+        ("return rotate(q, k, cos=cos, sin=sin)", "left_alone"),
+        ("return rotate(q, k, *(cos, sin))", "conditional"),
+        ("if self.training: return rotate(q, k, cos, sin)", "conditional"),
+        ("if self.children(): return rotate(q, k, cos, sin)", "conditional"),
+        ("if cos is None: return q, k\n    return rotate(q, k, cos, sin)", "conditional"),
+        ("for _ in q: rotate(q, k, cos, sin)", "conditional"),
+        ("chosen = rotate\n    return chosen(q, k, cos, sin)", "conditional"),
+        ("return rotate(q, k, cos, sin)  # no source", "conditional"),
+    ],
+)
+def test_forwards_in_other_styles(device, launches, tmp_path, body, verdict):
+    file = tmp_path / "layer.py"
+    source = f"def forward(self, q, k, cos, sin):\n    {body}\n".replace("rotate", "apply_rope")
+    if "no source" not in body:
+        file.write_text(source)
+    scope = {"apply_rope": transformers.models.llama.modeling_llama.apply_rotary_pos_emb}
+    exec(compile(source, file, "exec"), scope)
+    layer = type("Layer", (torch.nn.Module,), {"forward": scope["forward"], "axis": 1, "off": None})()
+    change = patch(layer)
+    layer(*torch.randn(2, 1, 2, 3, 8, device=device), *torch.randn(2, 1, 3, 8, device=device))
+    assert list(getattr(change, verdict)) == ["Layer"]
+    assert bool(launches) == (verdict != "left_alone")
 
 
 @pytest.mark.parametrize("family", ["NanoChat", "GPTJ"])

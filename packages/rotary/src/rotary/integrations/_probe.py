@@ -27,12 +27,16 @@ class Convention(NamedTuple):
     """Only the first half of each row of the tables is used."""
     promotes: bool
     """The results take the tables' dtype where that is wider."""
+    deinterleaves: bool
+    """The even features are moved in front of the odd ones before the rotation, and stay there."""
 
     def operands(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         if self.first_half:
             cos, sin = cos[..., : cos.shape[-1] // 2], sin[..., : sin.shape[-1] // 2]
         if self.promotes and q.dtype != cos.dtype:
             q, k = q.to(cos.dtype), k.to(cos.dtype)
+        if self.deinterleaves:
+            q, k = (x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2) for x in (q, k))
         return q, k, cos, sin
 
     @property
@@ -41,7 +45,8 @@ class Convention(NamedTuple):
 
     def describe(self) -> str:
         pairing = "adjacent features" if self.form.interleaved else "halves"
-        return f"pairs {pairing}, with an angle per {'pair' if self.form.per_pair else 'feature'}"
+        action = "de-interleaves, then pairs" if self.deinterleaves else "pairs"
+        return f"{action} {pairing}, with an angle per {'pair' if self.form.per_pair else 'feature'}"
 
 
 class Call(NamedTuple):
@@ -54,10 +59,11 @@ class Call(NamedTuple):
 def identify(function: Callable[..., Any]) -> tuple[Convention, tuple[Call, ...]] | None:
     """The convention that `function` follows bit for bit, and the kinds of call in which it does."""
     tables = ((False, False), (True, False), (True, True))
-    for interleaved, (per_pair, first_half), round_once, promotes in itertools.product(
-        (False, True), tables, (False, True), (False, True)
+    pairings = ((False, False), (True, False), (False, True))
+    for (interleaved, deinterleaves), (per_pair, first_half), round_once, promotes in itertools.product(
+        pairings, tables, (False, True), (False, True)
     ):
-        convention = Convention(Form(interleaved, per_pair, round_once), first_half, promotes)
+        convention = Convention(Form(interleaved, per_pair, round_once), first_half, promotes, deinterleaves)
         calls = tuple(
             call
             for call in itertools.starmap(Call, itertools.product((False, True), (1, 2)))
@@ -66,6 +72,17 @@ def identify(function: Callable[..., Any]) -> tuple[Convention, tuple[Call, ...]
         if calls:
             return convention, calls
     return None
+
+
+def takes_fewer_queries(function: Callable[..., Any], convention: Convention) -> bool:
+    """Whether `function` is written for fewer queries than keys, which one launch cannot rotate."""
+    k = torch.zeros(1, 1, 5, _HEAD_SIZE, device="cpu")
+    table = k[0, ..., : _HEAD_SIZE // convention.features_per_column]
+    try:
+        function(k[:, :, :3], k, table, table)
+    except Exception:
+        return False
+    return True
 
 
 def _agrees(

@@ -1,5 +1,6 @@
 """Hugging Face transformers: `patch(model)` makes the attention layers of one model rotate with the kernel."""
 
+import functools
 import inspect
 import re
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from torch import Tensor
 from .. import _ops
 from .._dispatch import needs_grad, uses_triton
 from .._shortcuts import SHORTCUTS, shortcut_key
-from ._probe import DTYPE_PAIRS, Call, Convention, identify
+from ._probe import DTYPE_PAIRS, Call, Convention, identify, takes_fewer_queries
+from ._sites import Site, evaluate, find_sites
 
 __all__ = ["Patch", "patch"]
 
@@ -25,9 +27,13 @@ class Patch:
     """What `patch` did. Print it for a summary. As a context manager, it undoes the patch on exit."""
 
     patched: dict[str, str] = field(default_factory=dict)
-    """The name of each changed module, and the convention that it follows."""
+    """The name of each changed module that runs the kernel whenever it is called, and its convention."""
     left_alone: dict[str, str] = field(default_factory=dict)
     """The name of each other module that calls a rotation, and why it was not changed."""
+    conditional: dict[str, str] = field(default_factory=dict)
+    """The name of each changed module that may or may not reach the kernel, and what that depends on."""
+    ran: set[str] = field(default_factory=set)
+    """The names of the modules that have called the kernel so far. Compiled calls are not recorded."""
     _changes: list[tuple[torch.nn.Module, MethodType, object]] = field(default_factory=list, repr=False)
 
     def undo(self) -> None:
@@ -52,7 +58,8 @@ class Patch:
 
     def __str__(self) -> str:
         lines = []
-        for verb, modules in (("Patched", self.patched), ("Left alone", self.left_alone)):
+        groups = {"Patched": self.patched, "May not run the kernel in": self.conditional, "Left alone": self.left_alone}
+        for verb, modules in groups.items():
             for detail in dict.fromkeys(modules.values()):
                 first, *others = [name for name in modules if modules[name] == detail]
                 lines.append(f"{verb} {first}{f' and {len(others)} more' if others else ''}: {detail}")
@@ -63,12 +70,13 @@ def patch(model: torch.nn.Module) -> Patch:
     """Replace each rotation function that `model`'s layers call, if a probe shows that the kernel gives the same bits.
 
     Other models, even of the same class, are not affected. A call of a kind that the probe did not cover, or on a
-    device that the kernel does not run on, still goes to the model's own function.
+    device that the kernel does not run on, still goes to the model's own function. A layer whose settings keep it
+    from the kernel is left alone, and one whose inputs decide is reported as conditional.
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     report = Patch()
-    probed: dict[object, _Rotation | None] = {}
+    probe, sites_of = functools.cache(identify), functools.cache(find_sites)
     for path, module in model.named_modules():
         attribute = _forward_attribute(module)
         method = getattr(module, attribute)
@@ -84,35 +92,46 @@ def patch(model: torch.nn.Module) -> Patch:
         if any(isinstance(function, _Rotation) for function in functions.values()):
             report.left_alone[name] = "it is already patched"
             continue
-        for function in functions.values():
-            if function not in probed:
-                found = identify(function)
-                probed[function] = None if found is None else _Rotation(function, *found)
-        ours = {label: rotation for label, function in functions.items() if (rotation := probed[function])}
+        ours = {
+            label: _Rotation(name, report.ran, function, *found)
+            for label, function in functions.items()
+            if (found := probe(function))
+        }
         if not ours:
             report.left_alone[name] = f"{' or '.join(functions)} did not match any of the kernel's conventions"
+            continue
+        sites = sites_of(forward, tuple(functions))
+        refusals = [_refusal(site, ours.get(site.label), module) for site in sites]
+        if all(refusals):
+            report.left_alone[name] = "; ".join(dict.fromkeys(refusals))
             continue
         replacement = MethodType(_with_globals(forward, ours), module)
         report._changes.append((module, replacement, vars(module).get(attribute)))
         setattr(module, attribute, replacement)
-        report.patched[name] = "; ".join(
-            f"{label} {ours[label].convention.describe()}" if label in ours else f"{label} did not match and stays"
-            for label in functions
-        )
+        served = [site for site, refusal in zip(sites, refusals, strict=True) if not refusal]
+        doubts, label = min((_doubts(site, ours[site.label], module), site.label) for site in served)
+        if doubts:
+            report.conditional[name] = f"it does only if {' and '.join(doubts)}"
+        else:
+            report.patched[name] = f"{label} {ours[label].convention.describe()}"
     return report
 
 
 class _Rotation:
-    """Stands in for `original`."""
+    """Stands in for `original` in one layer, and adds that layer's name to `ran` when it calls the kernel."""
 
-    def __init__(self, original: Callable[..., Any], convention: Convention, calls: tuple[Call, ...]) -> None:
-        self.original, self.convention, self.calls = original, convention, calls
+    def __init__(
+        self, layer: str, ran: set[str], original: Callable[..., Any], convention: Convention, calls: tuple[Call, ...]
+    ) -> None:
+        self.layer, self.ran, self.original, self.convention, self.calls = layer, ran, original, convention, calls
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         head_axis = options.get("unsqueeze_dim", 1)
         plain = len(arguments) == 4 and len(options) == ("unsqueeze_dim" in options)
         if not (plain and self._was_probed(head_axis, *arguments)):
             return self.original(*arguments, **options)
+        if not torch.compiler.is_compiling():  # A compiled graph would be guarded on the set, and so be recompiled.
+            self.ran.add(self.layer)
         q, k, cos, sin = self.convention.operands(*arguments)
         q, k, form = q.transpose(head_axis, 2), k.transpose(head_axis, 2), self.convention.form
         key = shortcut_key((q, k, cos, sin), ("transformers", *form))
@@ -139,10 +158,50 @@ class _Rotation:
             and (q.dtype, cos.dtype) in DTYPE_PAIRS
             and (k.dtype, sin.dtype) == (q.dtype, cos.dtype)
             and q.device == k.device == cos.device == sin.device
-            and q.device.type in ("cuda", "cpu")
-            and uses_triton(None, q.device)
+            and _has_kernel(q.device)
             and not needs_grad(cos, sin)
         )
+
+
+def _has_kernel(device: torch.device) -> bool:
+    return device.type in ("cuda", "cpu") and uses_triton(None, device)
+
+
+def _refusal(site: Site, rotation: _Rotation | None, layer: torch.nn.Module) -> str:
+    """Why `layer` never reaches the kernel at `site`, or "" if it may."""
+    for condition in site.conditions:
+        if condition.holds(layer) is False:
+            return f"it calls {site.label} only if {condition.describe()}, which is not the case"
+    if rotation is None:
+        return f"{site.label} did not match any of the kernel's conventions"
+    if site.call is not None and (
+        len(site.call.args) != 4
+        or any(keyword.arg != "unsqueeze_dim" for keyword in site.call.keywords)
+        or _head_axis(site, layer) not in (None, *(call.head_axis for call in rotation.calls))
+    ):
+        return f"it calls {site.label} with arguments that the probe does not cover"
+    return ""
+
+
+def _doubts(site: Site, rotation: _Rotation, layer: torch.nn.Module) -> list[str]:
+    """What has to be true for `layer` to reach the kernel at `site`, and is not known to be."""
+    doubts = [condition.describe() for condition in site.conditions if condition.holds(layer) is None]
+    if _head_axis(site, layer) is None:
+        doubts.append(f"the probe covers the arguments of {site.label}")
+    if takes_fewer_queries(rotation.original, rotation.convention):
+        doubts.append("there are as many queries as keys")
+    if not all(_has_kernel(weight.device) for weight in layer.parameters()):
+        doubts.append("it runs on a GPU")
+    if any(weight.dtype == torch.float64 for weight in layer.parameters()):
+        doubts.append("it is cast from float64")
+    return list(dict.fromkeys(doubts))
+
+
+def _head_axis(site: Site, layer: torch.nn.Module) -> object:
+    """The call's `unsqueeze_dim`, or `None` if that is not known."""
+    if site.call is None:
+        return None
+    return evaluate(site.call.keywords[0].value, layer) if site.call.keywords else 1
 
 
 def _forward_attribute(module: torch.nn.Module) -> str:
