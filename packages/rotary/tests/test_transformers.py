@@ -257,6 +257,23 @@ def test_forwards_in_other_styles(device, launches, tmp_path, body, verdict):
     assert bool(launches) == (verdict != "left_alone")
 
 
+@torch.no_grad()
+def test_results_suit_fused_attention_when_features_are_strided(small, tokens, launches, monkeypatch):
+    model = small("Zaya", **GROUPED, num_experts=2, moe_intermediate_size=16, experts_implementation="eager")
+    model.set_attn_implementation("sdpa")
+    strides, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(q, k, *others, **options):
+        strides.append((q.stride(-1), k.stride(-1)))
+        return attend(q, k, *others, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    expected = model(tokens, use_cache=False).logits
+    patch(model)
+    assert_same_logits(model(tokens, use_cache=False).logits, expected, torch.float32)
+    assert launches and strides == [(1, 1)] * 2
+
+
 @pytest.mark.parametrize("family", ["NanoChat", "GPTJ"])
 def test_other_conventions_are_left_alone(small, family):
     change = patch(small(family))

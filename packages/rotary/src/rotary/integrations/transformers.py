@@ -133,6 +133,8 @@ class _Rotation:
         if not torch.compiler.is_compiling():  # A compiled graph would be guarded on the set, and so be recompiled.
             self.ran.add(self.layer)
         q, k, cos, sin = self.convention.operands(*arguments)
+        if q.stride(3) != 1:  # The results take the inputs' layout, and SDPA's fused kernels refuse this one.
+            q, k = q.contiguous(), k.contiguous()
         q, k, form = q.transpose(head_axis, 2), k.transpose(head_axis, 2), self.convention.form
         key = shortcut_key((q, k, cos, sin), ("transformers", *form))
         if key is not None and (shortcut := SHORTCUTS.get(key)):
