@@ -181,10 +181,10 @@ def test_the_report_agrees_with_a_forward_pass(small, tokens, launches, family, 
     expected, _ = layers_that_launch(model, launches, tokens)
     change = patch(model)
     actual, launched = layers_that_launch(model, launches, tokens)
-    assert set(change.patched) == (set() if decided_by_inputs else launched)
+    assert set(change.patched) == (set(layers) if decided_by_inputs else launched)
     assert launched == change.ran == {layers[index] for index in rotating}
     assert list(change.conditional) == (layers if decided_by_inputs else [])
-    assert sorted([*change.patched, *change.conditional, *change.left_alone]) == layers
+    assert sorted([*change.patched, *change.left_alone]) == layers
     assert_same_logits(actual, expected, torch.float32)
 
 
@@ -210,7 +210,7 @@ def test_fewer_queries_than_keys(device, launches):
     change = patch(model)
     noise, context = torch.randn(2, 1, 3, 64, device=device)
     _, launched = layers_that_launch(model, launches, noise_embeds=noise, context_hidden_states=context)
-    assert set(change.patched) == launched == change.ran == set()
+    assert launched == change.ran == set()
     assert str(change).startswith("May not run the kernel in layers.0.self_attn: it does only if there are as many")
 
 
@@ -221,7 +221,8 @@ def test_a_model_that_has_yet_to_be_moved(small, tokens, launches, monkeypatch, 
         if place == "cpu":
             without_interpreter.delenv("TRITON_INTERPRET", raising=False)
         change = patch(model)
-        assert set(change.patched) == layers_that_launch(model, launches, tokens.to(model.device))[1] == set()
+        assert not layers_that_launch(model, launches, tokens.to(model.device))[1]
+    assert str(change).startswith("May not run the kernel") and change.patched.keys() == change.conditional.keys()
     model.to(tokens.device, torch.float32)
     assert set(change.conditional) == layers_that_launch(model, launches, tokens)[1] == {"model.layers.0.self_attn"}
 

@@ -27,11 +27,11 @@ class Patch:
     """What `patch` did. Print it for a summary. As a context manager, it undoes the patch on exit."""
 
     patched: dict[str, str] = field(default_factory=dict)
-    """The name of each changed module that runs the kernel whenever it is called, and its convention."""
+    """The name of each changed module, and the convention that it follows."""
     left_alone: dict[str, str] = field(default_factory=dict)
     """The name of each other module that calls a rotation, and why it was not changed."""
     conditional: dict[str, str] = field(default_factory=dict)
-    """The name of each changed module that may or may not reach the kernel, and what that depends on."""
+    """Those of `patched` that may or may not reach the kernel, and what that depends on."""
     ran: set[str] = field(default_factory=set)
     """The names of the modules that have called the kernel so far. Compiled calls are not recorded."""
     _changes: list[tuple[torch.nn.Module, MethodType, object]] = field(default_factory=list, repr=False)
@@ -58,7 +58,8 @@ class Patch:
 
     def __str__(self) -> str:
         lines = []
-        groups = {"Patched": self.patched, "May not run the kernel in": self.conditional, "Left alone": self.left_alone}
+        certain = {name: detail for name, detail in self.patched.items() if name not in self.conditional}
+        groups = {"Patched": certain, "May not run the kernel in": self.conditional, "Left alone": self.left_alone}
         for verb, modules in groups.items():
             for detail in dict.fromkeys(modules.values()):
                 first, *others = [name for name in modules if modules[name] == detail]
@@ -110,10 +111,9 @@ def patch(model: torch.nn.Module) -> Patch:
         setattr(module, attribute, replacement)
         served = [site for site, refusal in zip(sites, refusals, strict=True) if not refusal]
         doubts, label = min((_doubts(site, ours[site.label], module), site.label) for site in served)
+        report.patched[name] = f"{label} {ours[label].convention.describe()}"
         if doubts:
             report.conditional[name] = f"it does only if {' and '.join(doubts)}"
-        else:
-            report.patched[name] = f"{label} {ours[label].convention.describe()}"
     return report
 
 
