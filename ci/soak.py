@@ -21,6 +21,7 @@ from .memcheck import kernel_names
 from .run_tests import visible_card
 from .soak_cases import CASES, Call
 
+_RUNS_PER_EAGER_RUN = 30
 _SHARING_PROCESSES = 3
 _MOST_COMPILING_PROCESSES = 16
 _BYTES_PER_PROCESS = 2 << 30
@@ -30,7 +31,10 @@ _FORK = multiprocessing.get_context("fork")
 
 
 def count_differing(call: Call, runs: int, *, cold: bool) -> int:
-    """How many of `runs` results differ from a first one. A CUDA graph repeats the call, so the GPU never rests."""
+    """How many of `runs` results differ from a first one.
+
+    A few runs are eager, so that each kernel starts on an idle GPU. The rest replay a CUDA graph, which is far quicker.
+    """
     first = [_bytes(result).clone() for result in tree_leaves(call())]
     differing = torch.zeros((), dtype=torch.int64, device=first[0].device)
 
@@ -43,9 +47,11 @@ def count_differing(call: Call, runs: int, *, cold: bool) -> int:
         for result in results:
             result.fill_(0xFF)
 
-    graph, _ = captured(run)
-    differing.zero_()
-    for _ in range(runs):
+    eager_runs = runs // _RUNS_PER_EAGER_RUN
+    for _ in range(eager_runs):
+        run()
+    graph, _ = captured(run)  # Its warm-up is one more.
+    for _ in range(runs - eager_runs - 1):
         graph.replay()
     return int(differing)
 
@@ -106,8 +112,8 @@ def main() -> None:
     parser.add_argument("packages", nargs="+", choices=PACKAGES)
     parser.add_argument("--runs", type=int, default=3000, help="of each case, in each of four conditions")
     options = parser.parse_args()
-    if options.runs < 1:
-        parser.error(f"--runs must be at least 1, got {options.runs}")
+    if options.runs < _SHARING_PROCESSES:
+        parser.error(f"--runs must be at least {_SHARING_PROCESSES}, got {options.runs}")
     cases = [(package, name) for package in options.packages for name in CASES[package]]
     _compile_every_kernel(cases, options.packages)
 

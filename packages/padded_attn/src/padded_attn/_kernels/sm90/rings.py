@@ -31,14 +31,15 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
     barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(STAGES):
         mbarrier.init(barriers.index(index), count=ARRIVALS)
-    fence_async_shared()  # TMA will signal them.
     return barriers
 
 
 @gluon.jit
 def make_ring(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
     """A stage is full after WRITERS calls of `load_tile` or `publish`, and free after READERS calls of `release`."""
-    return Ring(buffers, _barriers(buffers.shape[0], WRITERS), _barriers(buffers.shape[0], READERS))
+    ring = Ring(buffers, _barriers(buffers.shape[0], WRITERS), _barriers(buffers.shape[0], READERS))
+    fence_async_shared()  # TMA will signal the barriers.
+    return ring
 
 
 @gluon.jit

@@ -46,10 +46,15 @@ SAFE_PEAK = gl.constexpr(2.0**16)
 
 
 @gluon.jit
-def _with_highest(highest: gl.tensor, exponents: gl.tensor) -> gl.tensor:
-    """Each thread's highest exponents so far, and at least 0, as integers: one instruction compares three of those."""
-    bits = exponents.to(gl.int32, bitcast=True).reshape(GROUP_ROWS, exponents.shape[1] // 8, 8)
-    return gl.maximum(highest, gl.convert_layout(gl.max(bits, 1), highest.type.layout))
+def _sums_and_largest(weights: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """`partial_sums`, and each thread's largest sum of four weights, as an integer with the same bits.
+
+    A weight matters to `output_divisor` only if it dwarfs the others, and then that sum stands for it. Comparing every
+    weight would cost 4% of the time. Positive floats keep their order as integers, which compare three at a time.
+    """
+    fours = gl.sum(weights.reshape(GROUP_ROWS, weights.shape[1] // 32, 4, 8), 2)
+    sums, largest = gl.sum(fours, 1), gl.max(fours.to(gl.int32, bitcast=True), 1)
+    return gl.convert_layout(sums, result_layout(8)), gl.convert_layout(largest, result_layout(8))
 
 
 @gluon.jit
@@ -63,7 +68,7 @@ def _add_values(out: gl.tensor, weights: gl.tensor, values: Ring, count: gl.tens
 
 
 @gluon.jit
-def _whole_tile_exponents(
+def _whole_tile_weights(
     scores: gl.tensor,
     peak: gl.tensor,
     bias: gl.tensor,
@@ -72,7 +77,7 @@ def _whole_tile_exponents(
     scale: gl.tensor,
     SETUP: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The logits minus a maximum, and that maximum. Unless SETUP.gated, `scale` must be positive."""
+    """The weights, and the maximum that they are relative to. Unless SETUP.gated, `scale` must be positive."""
     if SETUP.gated:
         logits = gl.fma(scores, scale, streamed_term(keys, count, BIAS)[None, :])
         release(keys.ring, count, ONLY_ASYNC=True)
@@ -89,7 +94,7 @@ def _whole_tile_exponents(
         else:
             peak = gl.maximum(peak, gl.max(scores, 1) * scale)
             exponents = scores * scale - peak[:, None]
-    return exponents, peak
+    return gl.exp2(exponents), peak
 
 
 @gluon.jit
@@ -110,7 +115,7 @@ def attend(
     job = read_job(jobs, job_count)
     while job.tiles >= 0:
         out = zeros(SPEC.value_width)
-        totals, highest = no_partial_sums(), no_partial_sums().to(gl.int32)
+        totals, largest = no_partial_sums(), no_partial_sums().to(gl.int32)
         peak = gl.full([GROUP_ROWS], NO_LOGIT, gl.float32, gl.SliceLayout(1, result_layout(SETUP.step)))
         if job.tiles > 0:
             q = take_resident(queries, query_count, SETUP)
@@ -148,14 +153,13 @@ def attend(
                 wait_full(values, count - 1)
                 pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, is_async=True)
                 scores = warpgroup_mma_wait(1, deps=[pending_scores])
-                exponents, new_peak = _whole_tile_exponents(scores, peak, bias, keys, count, scale, SETUP)
-                exact_weights = gl.exp2(exponents)
+                exact_weights, new_peak = _whole_tile_weights(scores, peak, bias, keys, count, scale, SETUP)
                 if SETUP.optimistic:
-                    highest = _with_highest(highest, exponents)
+                    sums, tile_largest = _sums_and_largest(exact_weights)
+                    totals, largest = totals + sums, gl.maximum(largest, tile_largest)
                 else:
                     rescale = gl.exp2(peak - new_peak)
-                    peak, totals = new_peak, totals * as_rows_of(rescale, totals)
-                totals += partial_sums(exact_weights)
+                    peak, totals = new_peak, totals * as_rows_of(rescale, totals) + partial_sums(exact_weights)
                 # This wait also keeps ptxas from moving the next one above the exponentials.
                 wait_full(keys.ring, count + 1, count + 1 < stop)
                 out, weights, exact_weights = warpgroup_mma_wait(0, deps=[pending_out, weights, exact_weights])
@@ -175,8 +179,8 @@ def attend(
         save_rows(saved, job, resident_rows(GROUP, SETUP), peak + gl.log2(total), live)
         if SETUP.optimistic:
             mark_for_retry(schedule, job.work, live & ~((total < SAFE_WEIGHT) & (gl.abs(peak) < SAFE_PEAK)))
-            exponent = gl.convert_layout(gl.max(highest, 1), total.type.layout).to(gl.float32, bitcast=True)
-            total = output_divisor(total, gl.exp2(exponent))
+            row_largest = gl.convert_layout(gl.max(largest, 1), total.type.layout)
+            total = output_divisor(total, row_largest.to(gl.float32, bitcast=True))
         out_head = head_of(out_view, job.batch, job.head, job.token, SPEC)
         store_result(out_head, job, out * as_rows_of(1 / total, out), live, GROUP, SPEC.value_size)
         job_count += 1
