@@ -15,6 +15,7 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch._library.autograd import make_autograd_impl
 from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
 
 
 def register_backward(
@@ -22,6 +23,7 @@ def register_backward(
 ) -> None:
     """`op.register_autograd`, for `torch.func` too. Tangents are refused. `name` is the public function's."""
     op.register_autograd(backward, setup_context=save)
+    register_vmap_loop(op)
     overload = op._opoverload
     returns_list = isinstance(overload._schema.returns[0].type, torch.ListType)
 
@@ -86,9 +88,13 @@ def _has_tangent(argument: object) -> bool:
 
 
 def register_vmap_loop(op: CustomOpDef) -> None:
-    """PyTorch runs an operator once for each sample by itself, unless it returns a list or writes to an argument."""
+    """Run `op` once for each sample.
 
-    def loop(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[list[Tensor] | None, int | None]:
+    PyTorch's own loop takes no operator that returns a list or writes to an argument. It also warns, and in torch 2.14
+    that warning turns a refusal into a `SystemError`.
+    """
+
+    def loop(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, int | None]:
         if info.batch_size == 0:
             raise NotImplementedError("the kernels have no vmap over an empty axis; pass backend='reference'")
         samples = [
@@ -97,6 +103,6 @@ def register_vmap_loop(op: CustomOpDef) -> None:
         ]
         if samples[0] is None:
             return None, None
-        return [torch.stack(outputs) for outputs in zip(*samples, strict=True)], 0
+        return tree_map(lambda *outputs: torch.stack(outputs), *samples), 0
 
     op.register_vmap(loop)

@@ -11,7 +11,7 @@ from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._interpreter import check_interpreter
 from ._overlap import is_same_view, may_overlap
 from ._shortcuts import remember
-from ._transforms import refuse_backward, register_backward, register_vmap_loop
+from ._transforms import refuse_backward, register_backward
 
 
 def softmax(
@@ -144,5 +144,4 @@ register_backward(_forward_op, "fused_softmax", _backward, _save)
 _backward_op = torch.library.custom_op(f"{OP_NAMESPACE}::softmax_backward", _gradients, mutates_args=())
 _backward_op.register_fake(_empty_gradients)
 refuse_backward(_backward_op, "fused_softmax", "second derivative")
-register_vmap_loop(_backward_op)
 torch.library.impl(_backward_op._qualname, "Batched", _refuse_batched_gradients, lib=_backward_op._lib)
