@@ -9,9 +9,10 @@ from kernel_shared import assert_close
 from kernel_shared.testing import output_and_grads
 from padded_attn import padded_attention, reference
 
-pytestmark = pytest.mark.usefixtures("kernels")
+each_family = pytest.mark.usefixtures("kernels")
 
 
+@each_family
 @pytest.mark.parametrize("outlier", [None, 7, 200, 399])
 @pytest.mark.parametrize("offset", [-40, 40])
 def test_extreme_logits(make_inputs, offset, outlier):
@@ -23,6 +24,7 @@ def test_extreme_logits(make_inputs, offset, outlier):
     assert_close(padded_attention(q, k, v), reference.padded_attention(q.double(), k.double(), v.double()))
 
 
+@each_family
 @pytest.mark.parametrize("sink", [0, 150])
 def test_an_attention_sink(device, make_inputs, sink):
     """One key takes all the weight, so dq and dk nearly vanish. Any rounding error of that weight would swamp them."""
@@ -39,6 +41,7 @@ def test_an_attention_sink(device, make_inputs, sink):
     assert_close(lse, reference.padded_attention(*exact, causal=True, return_lse=True)[1])
 
 
+@each_family
 @pytest.mark.parametrize(
     ("dtype", "size"), [(torch.bfloat16, 133120), (torch.bfloat16, 1e4), (torch.bfloat16, 3e15), (torch.float16, 6e4)]
 )
@@ -50,6 +53,15 @@ def test_huge_equal_logits_give_the_mean(make_inputs, dtype, size, sign):
     assert_close(out, v.double().mean(1, keepdim=True).expand_as(q))
 
 
+@pytest.mark.parametrize("size", [1000, 133120])
+def test_huge_equal_logits_give_the_mean_with_the_keys_split(make_inputs, make_mask, launched, size):
+    q, k, v = make_inputs(keys=600, heads=(1, 1), dtype=torch.bfloat16, queries=1)
+    out = padded_attention(q.fill_(size), k.fill_(size), v, make_mask(600, [(0, 65)]))
+    assert_close(out, v[:, :65].double().mean(1, keepdim=True))
+    assert "merge_kernel" in launched
+
+
+@each_family
 @pytest.mark.parametrize("size", [30, 1000, 30000])
 def test_large_random_logits(make_inputs, size):
     q, k, v = make_inputs(keys=270, heads=(1, 1), dtype=torch.bfloat16)

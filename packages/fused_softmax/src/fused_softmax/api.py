@@ -26,6 +26,7 @@ def fused_softmax(
             it names the leading axes and the last one, as in `[B, N, K]` or `[B, K]`.
         bias: A tensor, or a sequence of up to two, that broadcasts to the input's shape. The product and each sum are
             rounded as eager PyTorch rounds them: to the input's dtype, or to float32 from a bias of another dtype on.
+            What would overflow fp16 stays in float32.
         scale: Multiplies the input but not the biases.
         out: Where to write the result. `out=input` works in place, and saves memory when no gradient is needed.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.

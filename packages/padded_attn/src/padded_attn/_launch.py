@@ -49,13 +49,13 @@ def forward(
             return None
         splits = _tuning.count_splits(shape, problem.batch_heads)
         if splits == 1:
-            return _portable(row, problem, q, k, v, key_mask, query_mask, out, lse, 1, groups_as_queries)
-        part_lse = lse.new_empty((lse.shape[0] * splits, *lse.shape[1:]))
-        part_out = lse.new_empty((*part_lse.shape, v.shape[3]))
+            return _portable(row, problem, q, k, v, key_mask, query_mask, out, lse, None, 1, groups_as_queries)
+        peaks, weights = (lse.new_empty((lse.shape[0] * splits, *lse.shape[1:])) for _ in range(2))
+        part_out = lse.new_empty((*peaks.shape, v.shape[3]))
         parts = _groups_as_queries(part_out, k) if groups_as_queries else part_out
-        _portable(row, problem, q, k, v, key_mask, query_mask, parts, part_lse, splits, groups_as_queries)
+        _portable(row, problem, q, k, v, key_mask, query_mask, parts, peaks, weights, splits, groups_as_queries)
         sizes = (lse.shape[1] * lse.shape[2], splits, v.shape[3], padded_width(v.shape[3]), _tuning.MOST_SPLITS)
-        merge_kernel[(lse.numel(),)](part_out, part_lse, out, lse, *sizes, enable_fp_fusion=True)
+        merge_kernel[(lse.numel(),)](part_out, peaks, weights, out, lse, *sizes, enable_fp_fusion=True)
         return None
 
 
@@ -104,6 +104,7 @@ def _portable(
     query_mask: Tensor | None,
     out: Tensor,
     lse: Tensor,
+    split_weights: Tensor | None,
     splits: int,
     groups_as_queries: bool,
 ) -> Repeat | None:
@@ -119,7 +120,8 @@ def _portable(
         q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, query_mask: Tensor | None, out: Tensor, lse: Tensor
     ) -> None:
         views = ((q, q_strides), (k, k_strides), (v, v_strides), (out, out_strides))
-        launch(*views, k_descriptor, v_descriptor, lse, mask_argument(query_mask), mask_argument(key_mask), *constants)
+        masks = (mask_argument(query_mask), mask_argument(key_mask))
+        launch(*views, k_descriptor, v_descriptor, lse, split_weights, *masks, *constants)
 
     repeat(q, k, v, key_mask, query_mask, out, lse)
     # Whether float32 may use TF32 can change between calls.

@@ -37,6 +37,7 @@ def forward_kernel(
     k_descriptor: tl.tensor_descriptor | None,
     v_descriptor: tl.tensor_descriptor | None,
     lse: tl.tensor,
+    split_weights: tl.tensor | None,
     query_mask: tl.tuple | None,
     key_mask: tl.tuple | None,
     key_plan: tl.tensor | None,
@@ -52,7 +53,11 @@ def forward_kernel(
     SPEC: tl.constexpr,
     GROUPS_AS_QUERIES: tl.constexpr,
 ) -> None:
-    """With GROUPS_AS_QUERIES, `lse` is laid out as `[B, heads, queries]`."""
+    """With GROUPS_AS_QUERIES, `lse` is laid out as `[B, heads, queries]`.
+
+    A split stores its maximum in `lse` and its sum of weights in `split_weights`, since a huge maximum would swallow
+    the logarithm of that sum.
+    """
     split = tl.program_id(0) % splits
     tiles = tl.cdiv(queries, SPEC.block_queries)
     batch_head, tile = assign_work(tl.program_id(0) // splits, batch_heads, tiles, wave)
@@ -90,12 +95,16 @@ def forward_kernel(
 
     result, peak, weight = state
     sees = real & (weight != 0)
-    log_weight = tl.where(sees, (peak + tl.log2(weight)) * (1 / LOG2_E), float("-inf"))
     out_batch = batch * splits + split
-    lse += out_batch.to(tl.int64) * queries * heads
+    offsets = out_batch.to(tl.int64) * queries * heads
     if GROUPS_AS_QUERIES:
-        tl.store(lse + head * queries + rows, log_weight, rows < queries)
+        offsets += head * queries + rows
     else:
-        tl.store(lse + rows.to(tl.int64) * heads + head, log_weight, rows < queries)
+        offsets += rows.to(tl.int64) * heads + head
+    if split_weights is None:
+        tl.store(lse + offsets, tl.where(sees, (peak + tl.log2(weight)) * (1 / LOG2_E), float("-inf")), rows < queries)
+    else:
+        tl.store(lse + offsets, tl.where(sees, peak, NO_LOGIT), rows < queries)
+        tl.store(split_weights + offsets, tl.where(sees, weight, 0.0), rows < queries)
     result = tl.where(sees[:, None], result * (1 / weight)[:, None], 0.0)
     store_rows(head_of(out, out_batch, head, 0, SPEC), start, rows < queries, result, SPEC.value_size)
