@@ -5,6 +5,10 @@ import triton
 
 from ._interpreter import is_stock_interpreter
 
-# Gluon is experimental, and changes between releases. The interpreter has none.
+# Gluon is experimental, and changes between releases.
 _KNOWN_RELEASE = triton.__version__.split(".")[:2] in [["3", str(minor)] for minor in range(6, 10)]
-HAS_GLUON = _KNOWN_RELEASE and not is_stock_interpreter()
+
+
+def has_gluon() -> bool:
+    """The interpreter has none, unless tests install their model of it, which they may do after this import."""
+    return _KNOWN_RELEASE and not is_stock_interpreter()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _tuning
 from ._device import device_info, on_device
-from ._gluon import HAS_GLUON
+from ._gluon import has_gluon
 from ._kernels.schedule import SETUP_STEPS
 from ._kernels.stream import score_kernel
 from ._kernels.tails import fill_tails_kernel
@@ -147,7 +147,7 @@ def fill_tails(scores: Tensor, row_k_seqlens: Tensor, row_starts: Tensor | None 
 
 def _can_be_direct(k_cache: Tensor, strides: tuple[int, ...]) -> bool:
     aligned = strides[2] == 1 and (strides[0] | strides[1] | k_cache.data_ptr()) % 16 == 0
-    return HAS_GLUON and aligned and k_cache.shape[2] in (64, 128) and k_cache.numel() > 0
+    return has_gluon() and aligned and k_cache.shape[2] in (64, 128) and k_cache.numel() > 0
 
 
 def _kernel(tiles: _tuning.Tiles) -> Any:

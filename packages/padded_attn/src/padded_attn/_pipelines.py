@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._device import DeviceInfo, device_info
-from ._gluon import HAS_GLUON
+from ._gluon import has_gluon
 from ._views import padded_width, suits_tma, tma_layout
 
 RESIDENT_TOKENS = 128
@@ -68,7 +68,7 @@ class Shape(NamedTuple):
 def shape_of(q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Shape:
     device, width = device_info(q.device), max(64, padded_width(max(q.shape[3], v.shape[3])))
     # Compiling Gluon for another GPU would abort the process.
-    can_pipeline = device.is_hopper and HAS_GLUON and min(q.shape[3], v.shape[3]) > 32
+    can_pipeline = device.is_hopper and has_gluon() and min(q.shape[3], v.shape[3]) > 32
     can_pipeline = can_pipeline and all(map(suits_tma, (q, k, v, *others)))
     return Shape(device, q.dtype, width, q.shape[1], k.shape[1], can_pipeline)
 
