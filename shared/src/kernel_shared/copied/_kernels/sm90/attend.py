@@ -46,14 +46,16 @@ SAFE_PEAK = gl.constexpr(2.0**16)
 
 
 @gluon.jit
-def _sums_and_largest(weights: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """`partial_sums`, and each thread's largest sum of four weights, as an integer with the same bits.
+def _sums_and_largest(weights: gl.tensor, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """`partial_sums`, and each thread's largest sum of a few weights, as an integer with the same bits.
 
     A weight matters to `output_divisor` only if it dwarfs the others, and then that sum stands for it. Comparing every
     weight would cost 4% of the time. Positive floats keep their order as integers, which compare three at a time.
     """
-    fours = gl.sum(weights.reshape(GROUP_ROWS, weights.shape[1] // 32, 4, 8), 2)
-    sums, largest = gl.sum(fours, 1), gl.max(fours.to(gl.int32, bitcast=True), 1)
+    # Fewer is more accurate, but the narrowest heads have too little matmul to hide the comparisons behind.
+    FEW: gl.constexpr = 8 if SPEC.value_width == 64 else 4
+    groups = gl.sum(weights.reshape(GROUP_ROWS, weights.shape[1] // (8 * FEW), FEW, 8), 2)
+    sums, largest = gl.sum(groups, 1), gl.max(groups.to(gl.int32, bitcast=True), 1)
     return gl.convert_layout(sums, result_layout(8)), gl.convert_layout(largest, result_layout(8))
 
 
@@ -155,7 +157,7 @@ def attend(
                 scores = warpgroup_mma_wait(1, deps=[pending_scores])
                 exact_weights, new_peak = _whole_tile_weights(scores, peak, bias, keys, count, scale, SETUP)
                 if SETUP.optimistic:
-                    sums, tile_largest = _sums_and_largest(exact_weights)
+                    sums, tile_largest = _sums_and_largest(exact_weights, SPEC)
                     totals, largest = totals + sums, gl.maximum(largest, tile_largest)
                 else:
                     rescale = gl.exp2(peak - new_peak)
