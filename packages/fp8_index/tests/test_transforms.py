@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from fp8_index import fp8_index, fp8_index_topk, write_cache
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits
@@ -67,6 +68,38 @@ def test_a_selection_is_a_constant_in_forward_mode(weights):
         return weights * fp8_index_topk(*operands(weights), 4, backend=backend).sort().values
 
     assert_same_bits(*(transforms.jvp(partial(select, backend=name), weights) for name in ("triton", "reference")))
+
+
+def test_a_selection_is_a_constant_in_the_backward_pass(weights):
+    def select(weights, backend):
+        return weights * fp8_index_topk(*operands(weights), 4, backend=backend).sort().values
+
+    weights.requires_grad_()
+    assert_same_bits(*(torch.autograd.grad(select(weights, name).sum(), weights) for name in ("triton", "reference")))
+
+
+def test_vmap_does_not_write_every_sample_to_one_cache(device):
+    k_cache, k_s_cache = torch.zeros(1, 16, 32, dtype=FP8, device=device), torch.zeros(1, 16, device=device)
+    slots = torch.arange(2, device=device)
+    with pytest.raises(ValueError, match="vmap must map over k_cache"):
+        torch.vmap(lambda k: write_cache(k, k_cache, k_s_cache, slots, backend="triton") or k)(
+            torch.ones(3, 2, 32, device=device)
+        )
+    assert not k_s_cache.any()
+
+
+def test_a_cache_that_needs_a_gradient(device):
+    def write_scales(scales):
+        k_cache = torch.zeros(1, 16, 32, dtype=FP8, device=device)
+        k = torch.full((1, 32), 896.0, device=device)
+        write_cache(k, k_cache, scales, torch.tensor([3], device=device), backend="triton")
+        return scales.sum()
+
+    scales = torch.zeros(1, 16, device=device, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="no gradient; pass backend='reference'"):
+        torch.func.grad(lambda scales: write_scales(scales.clone()))(scales)
+    with FlopCounterMode(display=False):  # Any mode sends the call through the operator.
+        assert write_scales(scales).item() == pytest.approx(2)
 
 
 def test_vmap_writes_each_cache(weights):

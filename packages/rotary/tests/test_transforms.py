@@ -1,9 +1,12 @@
 """Under each of PyTorch's transforms, a call matches the reference or is refused by name."""
 
+import itertools
+from functools import partial
+
 import pytest
 import torch
 
-from kernel_shared import transforms
+from kernel_shared import assert_close, transforms
 from kernel_shared.transforms import assert_matches_reference, assert_refused
 from rotary import apply_rotary_pos_emb, rms_norm_rotary, rotary_embedding
 
@@ -84,3 +87,53 @@ def test_derivatives_of_the_tables_are_refused(x, mode, reason, function):
         return function(x.detach(), backend, table=lambda _: x[:, 0])
 
     assert_refused(mode, of_the_table, x, reason)
+
+
+class Module(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def exported(function, *inputs):
+    return torch.export.export(Module(function), inputs).module()
+
+
+def decomposed(function, *inputs):
+    return torch.export.export(Module(function), inputs).run_decompositions().module()
+
+
+def backward(function, x):
+    leaf = x.detach().requires_grad_()
+    return torch.autograd.grad(function(leaf), leaf, x.cos())[0]
+
+
+# Decomposing `in_place` leaves an `aten::copy`, which PyTorch itself refuses to differentiate.
+@pytest.mark.parametrize(
+    ("record", "function"),
+    [(exported, in_place), *itertools.product([exported, decomposed], [rotate, by_position, with_norm])],
+)
+def test_a_graph_recorded_without_gradients_can_be_trained(x, record, function):
+    graph = record(partial(function, backend="triton"), x)
+    assert_close(backward(graph, x), backward(partial(function, backend="reference"), x.double()))
+
+
+@pytest.mark.parametrize("mode", [transforms.grad, transforms.vmap])
+def test_an_exported_rotation_by_position_can_be_transformed(x, mode):
+    graph = exported(partial(by_position, backend="triton"), x)
+    assert_close(mode(graph, x), mode(partial(by_position, backend="reference"), x.double()))
+
+
+@pytest.mark.parametrize("function", [rotate, by_position, with_norm])
+def test_an_exported_graph_refuses_only_to_differentiate_its_tables(x, function):
+    def of_the_table(table, backend):
+        return function(x, backend, table=lambda _: table)
+
+    table = fixed_table(x)
+    result = exported(partial(of_the_table, backend="triton"), table)(table.clone().requires_grad_())
+    assert_close(result.detach(), of_the_table(table, "reference").double())
+    with pytest.raises(ValueError, match="must not require a gradient"):
+        result.sum().backward()

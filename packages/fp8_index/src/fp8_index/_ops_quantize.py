@@ -8,7 +8,7 @@ from torch.autograd.graph import increment_version
 from . import _packed
 from ._dispatch import OP_NAMESPACE, is_traced
 from ._interpreter import check_interpreter
-from ._transforms import refuse_backward, register_vmap_loop
+from ._transforms import register_in_place
 
 
 def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
@@ -48,6 +48,14 @@ def _write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapp
     increment_version([k_cache] if k_s_cache is None else [k_cache, k_s_cache])
 
 
+def _write_cache_that_needs_gradient(*arguments: object) -> None:
+    """A cache that is a parameter is written as in an eager call. `torch.func` is sure to ask for the gradient."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("the kernels of write_cache have no gradient; pass backend='reference'")
+    with torch.no_grad():
+        _write_cache_op(*arguments)
+
+
 def _empty_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:-1], dtype=torch.float32)
 
@@ -57,5 +65,4 @@ _quantize_op.register_fake(_empty_outputs)
 _write_cache_op = torch.library.custom_op(
     f"{OP_NAMESPACE}::write_cache", _write_cache, mutates_args=("k_cache", "k_s_cache")
 )
-refuse_backward(_write_cache_op, "write_cache", "gradient")
-register_vmap_loop(_write_cache_op)
+register_in_place(_write_cache_op, "write_cache", _write_cache_that_needs_gradient)

@@ -25,7 +25,7 @@ def topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> 
 def score_and_select(q: Tensor, *others: Any) -> Tensor:
     """Takes `_score_and_select`'s arguments."""
     if is_traced(q, *others):
-        return _score_and_select_op(*(x.detach() if isinstance(x, Tensor) else x for x in (q, *others)))
+        return _score_and_select_op(q, *others)
     return _score_and_select(q, *others)
 
 

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from . import _checks, _ops_topk, reference
-from ._dispatch import Backend, uses_triton
+from ._dispatch import Backend, needs_grad, uses_triton
 
 
 def topk(
@@ -79,8 +79,11 @@ def fp8_index_topk(
             skip_short_rows=skip_short_rows,
         )
     width = _checks.score_width(max_k_seqlen, k_cache, block_offset)
+    if needs_grad(q, q_s, k_cache, k_s_cache):  # Indices have no gradient, so nothing is lost.
+        q, q_s, k_cache, k_s_cache = q.detach(), q_s.detach(), k_cache.detach(), k_s_cache.detach()
     _checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
     _checks.check_at_most_columns("k", k)
+    others = (q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
     return _ops_topk.score_and_select(
-        q, k, *tensors[1:], max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, workspace_bytes, skip_short_rows
+        q, k, *others, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, workspace_bytes, skip_short_rows
     )

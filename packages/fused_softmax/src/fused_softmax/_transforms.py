@@ -42,7 +42,11 @@ def register_backward(
         def backward(ctx: Any, *gradients: Any) -> Any:
             return *backward(ctx, *gradients), None
 
+    stock_kernel = make_autograd_impl(overload, op)
+
     def record(keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
+        if not torch._C._are_functorch_transforms_active():
+            return stock_kernel(keyset, *arguments)
         with enable_single_level_autograd_function():
             output = OneLevel.apply(*arguments, keyset)  # type: ignore[attr-defined]
         return list(output) if returns_list else output
@@ -56,13 +60,19 @@ def refuse_backward(op: CustomOpDef, name: str, missing: str) -> None:
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"the kernels of {name} have no {missing}; pass backend='reference'")
 
-    if op._opoverload._schema.is_mutable:  # PyTorch takes no backward function for these.
-        _replace_autograd_kernel(op, name, refuse)
-    else:
-        register_backward(op, name, refuse)
+    register_backward(op, name, refuse)
 
 
-def _replace_autograd_kernel(op: CustomOpDef, name: str, record_in_transform: Callable[..., Any]) -> None:
+def register_in_place(op: CustomOpDef, name: str, with_gradient: Callable[..., None]) -> None:
+    """For an operator that writes to its arguments, `with_gradient` runs in its place when one needs a gradient.
+
+    PyTorch takes no backward function for such an operator, and would differentiate as if it had written nothing.
+    """
+    register_vmap_loop(op)
+    _replace_autograd_kernel(op, name, lambda _keyset, *arguments: with_gradient(*arguments))
+
+
+def _replace_autograd_kernel(op: CustomOpDef, name: str, record: Callable[..., Any]) -> None:
     stock_kernel = make_autograd_impl(op._opoverload, op)
 
     def kernel(keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
@@ -70,12 +80,8 @@ def _replace_autograd_kernel(op: CustomOpDef, name: str, record_in_transform: Ca
             raise NotImplementedError(
                 f"the kernels of {name} have no forward-mode derivative; pass backend='reference'"
             )
-        if (
-            torch._C._are_functorch_transforms_active()
-            and torch.is_grad_enabled()
-            and torch._C._any_requires_grad(*arguments)
-        ):
-            return record_in_transform(keyset, *arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return record(keyset, *arguments)
         return stock_kernel(keyset, *arguments)
 
     # These take precedence over the key "Autograd", which holds the stock kernel.
@@ -97,6 +103,9 @@ def register_vmap_loop(op: CustomOpDef) -> None:
     def loop(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, int | None]:
         if info.batch_size == 0:
             raise NotImplementedError("the kernels have no vmap over an empty axis; pass backend='reference'")
+        for parameter, x, axis in zip(op._opoverload._schema.arguments, arguments, axes, strict=False):
+            if parameter.is_write and x is not None and axis is None:
+                raise ValueError(f"vmap must map over {parameter.name}, or every sample would write to the same one")
         samples = [
             op(*(x.select(axis, i) if isinstance(axis, int) else x for x, axis in zip(arguments, axes, strict=True)))
             for i in range(info.batch_size)

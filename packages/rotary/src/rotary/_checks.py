@@ -42,7 +42,7 @@ def check_kernel_limits(q: Tensor, cos: Tensor, sin: Tensor) -> None:
 
 
 def check_constant_tables(need_gradient: bool) -> None:
-    """The operators check this again, because under `vmap` a tensor hides that it needs a gradient."""
+    """The backward pass checks this again, because neither `vmap` nor an exported graph shows it at the call."""
     if need_gradient:
         raise ValueError(
             "cos and sin must not require a gradient, since the kernel computes none for them; "

@@ -14,7 +14,7 @@ from ._dispatch import OP_NAMESPACE, is_traced, needs_grad
 from ._form import Form
 from ._interpreter import check_interpreter
 from ._shortcuts import SHORTCUTS, remember, shortcut_key
-from ._transforms import refuse_backward, register_backward
+from ._transforms import register_backward, register_in_place
 
 _NAME = "the rotary embedding"
 """Several public functions share the rotation, so a refusal names none of them."""
@@ -138,18 +138,24 @@ def _in_place(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, int
         x.copy_(rotated)
 
 
+def _in_place_with_gradient(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool) -> None:
+    """A graph that was exported without gradients holds the in-place operator, and may be trained later."""
+    keys, form = q[..., :0, :] if k is None else k, Form(interleaved, per_pair=True)
+    q_out, k_out = _rotate_op(q, keys, cache, cache, positions, *form, False)
+    q.copy_(q_out)
+    if k is not None:
+        k.copy_(k_out)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     _, _, cos, sin, positions, *ctx.form, ctx.adjoint = inputs
-    ctx.mark_non_differentiable(*(out for index, out in enumerate(output) if not ctx.needs_input_grad[index]))
+    if not any(ctx.needs_input_grad[2:4]):
+        ctx.mark_non_differentiable(*(out for index, out in enumerate(output) if not ctx.needs_input_grad[index]))
     ctx.save_for_backward(cos, sin, positions)
 
 
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _checks.check_constant_tables(any(ctx.needs_input_grad[2:4]))
-    _save(ctx, inputs, output)
-
-
 def _backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
+    _checks.check_constant_tables(any(ctx.needs_input_grad[2:4]))
     return *_rotate(grad_q, grad_k, *ctx.saved_tensors, *ctx.form, not ctx.adjoint), *(None,) * 7
 
 
@@ -167,6 +173,6 @@ class _Rotate(torch.autograd.Function):
 
 _rotate_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate", _forward, mutates_args=())
 _rotate_op.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
-register_backward(_rotate_op, _NAME, _backward, _save_for_operator)
+register_backward(_rotate_op, _NAME, _backward, _save)
 _in_place_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate_in_place", _in_place, mutates_args=("q", "k"))
-refuse_backward(_in_place_op, "rotary_embedding", "gradient")
+register_in_place(_in_place_op, "rotary_embedding", _in_place_with_gradient)

@@ -93,17 +93,14 @@ def _gradients(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.interleaved, ctx.eps = inputs
-    # Each output depends on its own input and weight alone.
-    ctx.mark_non_differentiable(*(out for index, out in enumerate(output) if not any(ctx.needs_input_grad[index:4:2])))
+    wanted = ctx.needs_input_grad
+    # Each output depends on its own input and weight, and on the tables.
+    ctx.mark_non_differentiable(*(out for index, out in enumerate(output) if not any(wanted[index:4:2] + wanted[4:6])))
     ctx.save_for_backward(*tensors)
 
 
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _checks.check_constant_tables(any(ctx.needs_input_grad[4:6]))
-    _save(ctx, inputs, output)
-
-
 def _backward(ctx: Any, grad_q_out: Tensor, grad_k_out: Tensor) -> tuple[Tensor | None, ...]:
+    _checks.check_constant_tables(any(ctx.needs_input_grad[4:6]))
     q, k, q_weight, k_weight, cos, sin = saved = ctx.saved_tensors
     # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
     gradients: Any = (
@@ -128,7 +125,7 @@ class _NormAndRotate(torch.autograd.Function):
 
 _forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::norm_and_rotate", _forward, mutates_args=())
 _forward_op.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
-register_backward(_forward_op, "rms_norm_rotary", _backward, _save_for_operator)
+register_backward(_forward_op, "rms_norm_rotary", _backward, _save)
 _gradients_op = torch.library.custom_op(f"{OP_NAMESPACE}::norm_gradients", _gradients, mutates_args=())
 _gradients_op.register_fake(lambda x, weight, *_: (torch.empty_like(x), weight.new_empty(weight.shape)))
 refuse_backward(_gradients_op, "rms_norm_rotary", "second derivative")
