@@ -45,6 +45,12 @@ def count_kernel(limit, count):
     tl.store(count, total)
 
 
+@triton.jit
+def masked_copy_kernel(source, target, wanted, SIZE: tl.constexpr):
+    offsets = tl.arange(0, SIZE)
+    tl.store(target + offsets, tl.load(source + offsets, (tl.load(wanted) > 0) & (offsets < 2), -1))
+
+
 def cast(values, dtype):
     result = torch.empty_like(values, dtype=dtype)
     cast_kernel[(1,)](values, result, len(values))
@@ -113,3 +119,11 @@ def test_loop_bounds_read_from_memory(device):
 def test_a_sum_of_bit_patterns_is_refused():
     with pytest.raises(triton.TritonError, match="cannot sum bf16"):
         running_sum_kernel[(1,)](torch.ones(8, dtype=torch.bfloat16), 8)
+
+
+@pytest.mark.parametrize(("wanted", "expected"), [(0, [-1, -1, -1, -1]), (5, [0, 1, -1, -1])])
+def test_a_scalar_comparison_can_join_a_mask(device, wanted, expected):
+    source = torch.arange(4, device=device)
+    target = torch.empty_like(source)
+    masked_copy_kernel[(1,)](source, target, torch.tensor(wanted, device=device), 4)
+    assert target.tolist() == expected

@@ -66,6 +66,17 @@ def _round_fma_once(builder: Any) -> None:
     builder.create_fma = fma
 
 
+def _keep_comparisons_boolean(builder: Any) -> None:
+    """A comparison keeps its operands' type, so broadcasting a scalar one gives integers: no mask to Triton 3.9."""
+    stock = builder.binary_op
+
+    def binary_op(*arguments: Any) -> Any:
+        result = stock(*arguments)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == np.bool_ else result
+
+    builder.binary_op = binary_op
+
+
 def _correct_casts(builder: Any) -> None:
     stock_cast = builder.cast_impl
 
@@ -139,6 +150,7 @@ def install() -> None:
     """Apply the corrections. Call it before the first launch; further calls do nothing."""
     _round_fma_once(interpreter.InterpreterBuilder)
     _correct_arithmetic(interpreter.InterpreterBuilder)
+    _keep_comparisons_boolean(interpreter.InterpreterBuilder)
     _correct_casts(interpreter.InterpreterBuilder)
     _refuse_bit_pattern_sums()
     _allow_run_time_loop_bounds()
