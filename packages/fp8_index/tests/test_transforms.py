@@ -44,6 +44,10 @@ def score_packed(weights, backend):
     return fp8_paged_mqa_logits(q[None], cache, weights, length, table, None, 16, backend=backend)[:, :4]
 
 
+def select(weights, backend):
+    return weights * fp8_index_topk(*operands(weights), 4, backend=backend).sort().values
+
+
 def write(weights, backend):
     k = weights.repeat(1, 8)
     k_cache, k_s_cache = k.new_zeros((1, 16, 32), dtype=FP8), k.new_zeros((1, 16))
@@ -64,16 +68,10 @@ def test_scoring_without_a_tangent_works_in_forward_mode(weights):
 
 
 def test_a_selection_is_a_constant_in_forward_mode(weights):
-    def select(weights, backend):
-        return weights * fp8_index_topk(*operands(weights), 4, backend=backend).sort().values
-
     assert_same_bits(*(transforms.jvp(partial(select, backend=name), weights) for name in ("triton", "reference")))
 
 
 def test_a_selection_is_a_constant_in_the_backward_pass(weights):
-    def select(weights, backend):
-        return weights * fp8_index_topk(*operands(weights), 4, backend=backend).sort().values
-
     weights.requires_grad_()
     assert_same_bits(*(torch.autograd.grad(select(weights, name).sum(), weights) for name in ("triton", "reference")))
 

@@ -62,9 +62,5 @@ def test_a_tangent_of_the_mask_has_no_effect(x):
 
 
 def test_an_exported_graph_refuses_tangents_too(x):
-    class Softmax(torch.nn.Module):
-        def forward(self, x):
-            return fused_softmax(x)
-
     with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
-        transforms.jvp(torch.export.export(Softmax(), (x,)).module(), x)
+        transforms.jvp(transforms.exported(fused_softmax, x).module(), x)

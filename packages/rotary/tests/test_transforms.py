@@ -89,21 +89,12 @@ def test_derivatives_of_the_tables_are_refused(x, mode, reason, function):
     assert_refused(mode, of_the_table, x, reason)
 
 
-class Module(torch.nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, *inputs):
-        return self.function(*inputs)
+def exported(function, x):
+    return transforms.exported(function, x).module()
 
 
-def exported(function, *inputs):
-    return torch.export.export(Module(function), inputs).module()
-
-
-def decomposed(function, *inputs):
-    return torch.export.export(Module(function), inputs).run_decompositions().module()
+def decomposed(function, x):
+    return transforms.exported(function, x).run_decompositions().module()
 
 
 def backward(function, x):

@@ -106,6 +106,14 @@ def functionalize(function: Function, x: Tensor) -> Tensor:
     return func.functionalize(function)(x)
 
 
+def exported(function: Function, x: Tensor) -> torch.export.ExportedProgram:
+    class Module(torch.nn.Module):
+        def forward(self, x: Tensor) -> Tensor:
+            return function(x)
+
+    return torch.export.export(Module(), (x,))
+
+
 FORWARD_MODES = (jvp, dual_tensor, jvp_of_vmap, hessian, linearize)
 REVERSE_MODES = (grad, vjp, jacrev, vmap_of_grad, grad_of_vmap)
 
