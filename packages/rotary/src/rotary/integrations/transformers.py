@@ -30,9 +30,9 @@ class Patch:
     """The name of each changed module, and the convention that it follows."""
     left_alone: dict[str, str] = field(default_factory=dict)
     """The name of each other module that calls a rotation, and why it was not changed."""
-    conditional: dict[str, str] = field(default_factory=dict)
+    conditional: dict[str, str] = field(default_factory=dict, kw_only=True)
     """Those of `patched` that may or may not reach the kernel, and what that depends on."""
-    ran: set[str] = field(default_factory=set)
+    ran: set[str] = field(default_factory=set, kw_only=True)
     """The names of the modules that have called the kernel so far. Compiled calls are not recorded."""
     _changes: list[tuple[torch.nn.Module, MethodType, object]] = field(default_factory=list, repr=False)
 
