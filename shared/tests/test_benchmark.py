@@ -1,13 +1,18 @@
-"""The command lines of the benchmarks and sweeps, with made-up times in place of a GPU."""
+"""The benchmarks' and sweeps' command lines, and their eager loops, with made-up times in place of a GPU."""
 
+import contextlib
+import itertools
 import json
+import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-from kernel_shared import benchmark, sweep
+from kernel_shared import benchmark, measure, small_attention, sweep, timing
 from kernel_shared.measure import Case, Measurement
+from kernel_shared.timing import EagerLoop
 
 
 @pytest.fixture
@@ -61,3 +66,140 @@ def test_bad_patterns(monkeypatch, capsys, tmp_path, pattern, message):
         with pytest.raises(SystemExit):
             main()
         assert message in capsys.readouterr().err
+
+
+class Machine:
+    """A clock that moves only when a call spends host time, or when the host waits for the GPU."""
+
+    def __init__(self):
+        self.now = self.gpu_free = 0.0
+        self.log = []
+
+    def perf_counter(self):
+        return self.now
+
+    def synchronize(self):
+        self.now = max(self.now, self.gpu_free)
+
+    def case(self, name, host, *, gpu=0.0, slowdown=lambda _now: 1.0, workload="small", **options):
+        def call():
+            self.log.append(name)
+            self.now += host * slowdown(self.now)
+            self.gpu_free = max(self.now, self.gpu_free) + gpu
+
+        return Case(workload, name, lambda: call, **{"timer": EagerLoop(), "precompile": False, **options})
+
+    def turns(self):
+        return [name for name, _ in itertools.groupby(self.log)]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    machine = Machine()
+    monkeypatch.setattr(timing, "time", machine)
+    monkeypatch.setattr(torch.cuda, "synchronize", machine.synchronize)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    return machine
+
+
+def times_of(*cases):
+    return [result.time for result in measure.measure(cases)]
+
+
+def test_an_eager_loop_runs_at_the_pace_of_the_slower_side(machine):
+    bound_by_host, bound_by_gpu = machine.case("a", 50e-6, gpu=20e-6), machine.case("b", 20e-6, gpu=80e-6)
+    assert times_of(bound_by_host, bound_by_gpu) == pytest.approx([50, 80], rel=0.01)
+    assert EagerLoop(unit="ms")(bound_by_gpu.prepare()) == pytest.approx(0.08, rel=0.01)
+
+
+def test_only_the_contenders_of_one_workload_take_turns(machine):
+    times_of(machine.case("a", 1e-4), machine.case("b", 3e-4), machine.case("c", 1e-4, workload="other"))
+    *turns, last = machine.turns()
+    assert (turns, last) == (["a", "b"] * (len(turns) // 2), "c")
+    assert len(turns) > 50
+    assert machine.now == pytest.approx(2 * EagerLoop().seconds, rel=0.05)
+
+
+def test_slow_calls_overrun_the_budget_for_a_median(machine):
+    assert times_of(machine.case("a", 2.0), machine.case("b", 3.0)) == pytest.approx([2e6, 3e6])
+    assert machine.turns() == ["a", "b"] * (2 + timing._FEWEST_ROUNDS)
+
+
+def test_a_ratio_survives_drift_and_stalls(machine):
+    def slowdown(now):
+        return (1 + 0.4 * now) * (5 if now % 0.25 < 0.02 else 1)
+
+    ours, peer = times_of(machine.case("a", 1e-4, slowdown=slowdown), machine.case("b", 2e-4, slowdown=slowdown))
+    assert peer / ours == pytest.approx(2, rel=0.01)
+
+
+def test_a_context_covers_only_its_own_rounds_and_is_not_timed(machine):
+    @contextlib.contextmanager
+    def patched():
+        machine.log.append("patch")
+        machine.now += 0.01
+        yield
+        machine.log.append("unpatch")
+
+    assert times_of(machine.case("a", 1e-4, context=patched), machine.case("b", 1e-4)) == pytest.approx([100, 100])
+    turns = machine.turns()
+    assert turns == ["patch", "a", "unpatch", "b"] * (len(turns) // 4)
+
+
+def test_a_broken_peer_does_not_stop_the_others(machine):
+    missing = Case("small", "missing", lambda: __import__("no_such_peer"), EagerLoop(), precompile=False)
+    broken = machine.case("broken", 1e-4, slowdown=lambda _: 1 / 0)
+    results = list(measure.measure([machine.case("a", 1e-4), missing, broken, machine.case("b", 2e-4)]))
+    assert [result.time for result in results] == pytest.approx([100, None, None, 200])
+    assert [result.problem.partition(":")[0] for result in results] == ["", "missing", "failed", ""]
+
+
+def test_a_failure_between_rounds_costs_one_workload(machine):
+    late = machine.case("late", 1e-4, slowdown=lambda now: 1 / (now < 0.5))
+    times = times_of(machine.case("a", 1e-4), late, machine.case("a", 1e-4, workload="other"))
+    assert times == pytest.approx([None, None, 100])
+
+
+def test_interleaved_results_are_compared(machine):
+    def returning(value):
+        spend = machine.case("a", 1e-3).prepare()
+        return Case(
+            "small", "", lambda: lambda: (spend(), torch.tensor(value)), EagerLoop(), compare=True, precompile=False
+        )
+
+    assert [result.difference for result in measure.measure([returning(2.0), returning(3.0)])] == [0, 0.5]
+
+
+def test_each_workload_gets_both_rows_and_compiles_once():
+    cases = benchmark.eager_and_gpu([Case("a", "ours", None), Case("a", "peer", None), Case("b", "ours", None)])
+    assert [(case.workload, case.contender, case.timer, case.precompile) for case in cases] == [
+        ("a, eager loop in us", "ours", EagerLoop(), True),
+        ("a, eager loop in us", "peer", EagerLoop(), True),
+        ("a, GPU time in us", "ours", timing.gpu_us, False),
+        ("a, GPU time in us", "peer", timing.gpu_us, False),
+        ("b, eager loop in us", "ours", EagerLoop(), True),
+        ("b, GPU time in us", "ours", timing.gpu_us, False),
+    ]
+
+
+def test_the_stages_run_apart(monkeypatch, tmp_path):
+    stages = []
+    monkeypatch.setattr(benchmark, "compile_in_parallel", lambda cases: stages.append(("compile", cases[0].precompile)))
+    monkeypatch.setattr(benchmark, "measure", lambda cases: stages.append(("measure", cases[0].precompile)) or [])
+    for option in ("--compile-only", "--no-precompile"):
+        monkeypatch.setattr(sys, "argv", ["bench.py", option])
+        benchmark.main([Case("short", "ours", None)], tmp_path)
+    assert stages == [("compile", True), ("measure", False)]
+
+
+def test_first_calls_start_with_nothing_compiled(monkeypatch, tmp_path):
+    seen = []
+
+    def main(cases, _folder):
+        seen.append((list(Path(os.environ["TRITON_CACHE_DIR"]).iterdir()), [case.precompile for case in cases]))
+
+    (tmp_path / "a compiled kernel").touch()
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(benchmark, "main", main)
+    small_attention.first_calls_main(small_attention.sdpa, tmp_path)
+    assert seen == [([], [False] * 3)]

@@ -1,19 +1,22 @@
-"""The command line behind each package's `benchmarks/bench.py`."""
+"""The command line behind each package's `benchmarks/bench*.py`."""
 
 import argparse
 import importlib.metadata
+import itertools
 import json
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 
-from .measure import Case, measure
+from .measure import Case, compile_in_parallel, measure
 from .peers import PEER_DISTRIBUTIONS
 from .testing import peak_bytes
+from .timing import EagerLoop, gpu_us
 
 OURS = "ours"
 Times: TypeAlias = dict[str, dict[str, float | None]]
@@ -44,6 +47,17 @@ def peak_mib(call: Callable[[], object]) -> float:
     return peak_bytes(call) / 2**20
 
 
+def eager_and_gpu(cases: Sequence[Case]) -> list[Case]:
+    """Two rows for each workload of `cases`: its time in an eager loop, and its GPU time."""
+    result = []
+    for workload, group in itertools.groupby(cases, lambda case: case.workload):
+        contenders = list(group)
+        eager, gpu = f"{workload}, eager loop in us", f"{workload}, GPU time in us"
+        result += [replace(case, workload=eager, timer=EagerLoop()) for case in contenders]
+        result += [replace(case, workload=gpu, timer=gpu_us, precompile=False) for case in contenders]
+    return result
+
+
 def matching(
     cases: Sequence[Case], parser: argparse.ArgumentParser, pattern: str, noun: str, label: Callable[[Case], str]
 ) -> list[Case]:
@@ -66,10 +80,20 @@ def main(cases: Sequence[Case], results_folder: Path) -> None:
     parser.add_argument("--save", action="store_true", help=f"write the times to {results_folder.name}/<gpu>.json")
     parser.add_argument("--compare", action="store_true", help="show each change from this GPU's saved results")
     parser.add_argument("--compare-with", type=Path, metavar="FILE", help="the same, for any file of saved results")
+    stages = parser.add_mutually_exclusive_group()
+    stages.add_argument("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
+    stages.add_argument("--no-precompile", action="store_true", help="skip that stage, when the caches are warm")
     options = parser.parse_args()
+    if options.save and options.compile_only:
+        parser.error("--compile-only times nothing, so it cannot be combined with --save")
     if options.save and options.only:
         parser.error("--save replaces the whole file, so it cannot be combined with --only")
     cases = matching(cases, parser, options.only, "case", lambda case: f"{case.workload}: {case.contender}")
+    if options.compile_only:
+        compile_in_parallel(cases)
+        return
+    if options.no_precompile:
+        cases = [replace(case, precompile=False) for case in cases]
 
     saved = _load(options.compare_with) if options.compare_with else None
     workloads = len({case.workload for case in cases})
