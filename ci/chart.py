@@ -10,7 +10,7 @@ from .layout import PACKAGES, ROOT
 
 CHART = ROOT / "docs" / "speed.svg"
 _GPU_FILE = "nvidia-h100-80gb-hbm3.json"
-_MORE_FOLDERS = {"fp8_index": ["topk"]}
+_FOLDERS = ("", "topk", "eager", "training")
 _TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32)
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 860, 330, 835, 64, 19
 _FONT = 'font-family="sans-serif" font-size="12"'
@@ -24,7 +24,7 @@ class Dot(NamedTuple):
 
 def _peers(package: str) -> dict[str, list[Dot]]:
     peers: dict[str, list[Dot]] = {}
-    for folder in ("", *_MORE_FOLDERS.get(package, [])):
+    for folder in _FOLDERS:
         file = ROOT / "packages" / package / "benchmarks" / "results" / folder / _GPU_FILE
         for workload, times in json.loads(file.read_text())["times"].items() if file.exists() else ():
             for peer, time in times.items():
@@ -45,7 +45,7 @@ def _text(x: float, y: float, words: str, style: str = "") -> str:
 def _dots(dots: list[Dot], y: int) -> Iterator[str]:
     for workload, speed_up in dots:
         colour = _AHEAD if speed_up >= 1 else _BEHIND
-        fill = "none" if "host time" in workload else colour
+        fill = "none" if "eager loop" in workload else colour
         yield (
             f'<circle cx="{_x(speed_up)}" cy="{y}" r="4" stroke="{colour}" fill="{fill}" fill-opacity="0.5">'
             f"<title>{escape(workload)}: {speed_up:.2f}x</title></circle>"
@@ -72,7 +72,7 @@ def expected_chart() -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} {y + 28}" {_FONT}>',
         '<rect width="100%" height="100%" fill="white"/>',
         _text(12, 26, "Speed-up over each peer on an H100", 'font-size="16" font-weight="bold"'),
-        _text(12, 46, "A dot is one workload, and a hollow dot is host time. Left of 1x, the peer is faster."),
+        _text(12, 46, "A dot is one workload: solid in GPU time, hollow in an eager loop. Left of 1x, the peer wins."),
         *axis,
         *rows,
         "</svg>\n",

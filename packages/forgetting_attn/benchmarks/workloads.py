@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from kernel_shared import small_attention
 from kernel_shared.benchmark import with_backward
 
 Attention: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -41,6 +42,12 @@ LARGE = [
     Workload(2, 8192, 16, 16, 128),
     Workload(2, 8192, 32, 8, 128),
 ]
+
+
+def with_slow_gates(attention: Attention, tokens: int, dtype: torch.dtype) -> tuple[Attention, list[Tensor]]:
+    """Once given `attention`, a contender for `small_attention`."""
+    q, k, v = small_attention.inputs(tokens, dtype)
+    return attention, [q, k, v, torch.empty(q.shape[:3], device="cuda").uniform_(*GATES["slow"])]
 
 
 def forward(attention: Attention, workload: Workload) -> Callable[[], Any]:

@@ -1,4 +1,4 @@
-"""Times the scoring beside lmdeploy's and DeepGEMM's. Times are in ms unless the name says otherwise."""
+"""Times the scoring beside lmdeploy's and DeepGEMM's. Times are in ms."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 import workloads
 from workloads import HEAD_SIZE, PAGE_SIZE, Comparable, Workload, ours
 
-from kernel_shared import benchmark, gpu_ms, host_us
+from kernel_shared import benchmark, gpu_ms
 from kernel_shared.measure import Case
 from kernel_shared.peers import lmdeploy_kernels
 from kernel_shared.timing import replay_ms
@@ -72,7 +72,6 @@ def cases() -> list[Case]:
         (workloads.MIXED, None, gpu_ms),
         (workloads.DECODE_16_HEADS, None, gpu_ms),
         (workloads.PREFILL_16_HEADS, None, gpu_ms),
-        (workloads.SMALL, deep_gemm_paged, host_us),
     ]
     for workload, deep_gemm, timer in runs:
         for name, prepare in ((benchmark.OURS, ours), ("lmdeploy", lmdeploy), ("DeepGEMM", deep_gemm)):

@@ -80,7 +80,7 @@ DECODE_16_HEADS = DECODE._replace(name="decode, 16 heads: 64 requests, 32768 key
 PREFILL_32_HEADS = LONG_PREFILL._replace(name="prefill, 32 heads: 4096 queries, 32768 keys", heads=32)
 PREFILL_16_HEADS = LONG_PREFILL._replace(name="prefill, 16 heads: 4096 queries, 32768 keys", heads=16)
 MILLION = Workload("decode: 1 request, 1048576 keys", (1,), (1 << 20,))
-SMALL = Workload("decode: 4 requests, 1024 keys, host time in us", (1,) * 4, (1024,) * 4)
+SMALL = Workload("decode: 4 requests, 1024 keys", (1,) * 4, (1024,) * 4)
 
 
 def ours(workload: Workload) -> Callable[[], Any]:

@@ -1,4 +1,4 @@
-"""Times the softmax beside `torch.compile` and a plain copy. Times are in ms unless the name says otherwise."""
+"""Times the softmax beside `torch.compile` and a plain copy. Times are in ms."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from workloads import LARGE, SMALL, Softmax, Workload, forward, forward_and_backward
+from workloads import LARGE, Softmax, Workload, forward, forward_and_backward
 
 from fused_softmax import fused_softmax
-from kernel_shared import benchmark, host_us
+from kernel_shared import benchmark
 from kernel_shared.measure import Case
 
 
@@ -40,12 +40,7 @@ def cases() -> list[Case]:
                 Case(label, "torch.compile", partial(compiled, timed, workload), compare=True),
                 Case(label, "copy", partial(copy, passes, workload)),
             ]
-    label = f"{SMALL}, host time in us"
-    return [
-        *result,
-        Case(label, benchmark.OURS, partial(forward, fused_softmax, SMALL), host_us),
-        Case(label, "torch.compile", partial(compiled, forward, SMALL), host_us),
-    ]
+    return result
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times the kernels beside other ways to honour a mask. Times are in ms unless the name says otherwise."""
+"""Times the kernels beside other ways to honour a mask. Times are in ms."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.functional import pad, scaled_dot_product_attention
-from workloads import Attention, Workload, forward, forward_and_backward, ours
+from workloads import Attention, Workload, forward, forward_and_backward, ours, sdpa_options
 
-from kernel_shared import benchmark, host_us
+from kernel_shared import benchmark
 from kernel_shared.measure import Case
 
 
@@ -21,19 +21,8 @@ def heads_first(attention: Callable[..., Any], **options: Any) -> Attention:
     return lambda q, k, v: attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options).transpose(1, 2)
 
 
-def sdpa_options(workload: Workload) -> dict[str, Any]:
-    mask = workload.mask()
-    return {"attn_mask": None if mask is None else mask[:, None, None], "enable_gqa": workload.group > 1}
-
-
 def cudnn(workload: Workload) -> Attention:
     return sdpa_kernel(SDPBackend.CUDNN_ATTENTION)(heads_first(scaled_dot_product_attention, **sdpa_options(workload)))
-
-
-def sdpa_without_transposes(workload: Workload) -> Callable[[], Any]:
-    """PyTorch's own choice of kernel, with nothing around it that would cost host time."""
-    q, k, v = (x.transpose(1, 2) for x in workload.inputs())
-    return partial(scaled_dot_product_attention, q, k, v, **sdpa_options(workload))
 
 
 def flex(workload: Workload) -> Attention:
@@ -105,9 +94,6 @@ def cases() -> list[Case]:
         result.append(Case(label, "cuDNN", partial(forward, cudnn, workload), compare=workload.queries is not None))
         if workload.queries is None:
             result.append(Case(label, "FA3, packed input", partial(fa3_packed, workload)))
-    label = f"{workloads.SMALL}, host time in us"
-    result.append(Case(label, benchmark.OURS, partial(forward, ours, workloads.SMALL), host_us))
-    result.append(Case(label, "SDPA", partial(sdpa_without_transposes, workloads.SMALL), host_us))
     return result
 
 

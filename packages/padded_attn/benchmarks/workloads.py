@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from kernel_shared import small_attention
 from kernel_shared.benchmark import with_backward
 from padded_attn import padded_attention
 
@@ -57,6 +58,18 @@ SMALL = Workload("small", 2, 84, 8, 64, "right")
 def ours(workload: Workload) -> Attention:
     mask = workload.mask()
     return partial(padded_attention, key_mask=mask, query_mask=None if workload.queries else mask)
+
+
+def sdpa_options(workload: Workload) -> dict[str, Any]:
+    mask = workload.mask()
+    return {"attn_mask": None if mask is None else mask[:, None, None], "enable_gqa": workload.group > 1}
+
+
+def unpadded_causal(tokens: int, dtype: torch.dtype) -> tuple[Attention, list[Tensor]]:
+    """The contender for `small_attention`. Its masks hide nothing, but the kernels cannot know that beforehand."""
+    mask = torch.ones(small_attention.BATCH, tokens, dtype=torch.bool, device="cuda")
+    attention = partial(padded_attention, key_mask=mask, query_mask=mask, causal=True)
+    return attention, small_attention.inputs(tokens, dtype)
 
 
 def forward(contender: Callable[[Workload], Attention], workload: Workload) -> Callable[[], Any]:

@@ -1,4 +1,4 @@
-"""Times the rotation beside lmdeploy's, Liger's and a plain copy. Times are in ms unless the name says otherwise."""
+"""Times the rotation beside lmdeploy's, Liger's and a plain copy. Times are in ms."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
-from workloads import FORMS, LARGE, NORM, NORM_BACKWARD, SMALL, Workload, ours, with_norm
+from workloads import FORMS, LARGE, NORM, NORM_BACKWARD, Workload, ours, with_norm
 
-from kernel_shared import benchmark, host_us
+from kernel_shared import benchmark
 from kernel_shared.measure import Case
 from kernel_shared.peers import lmdeploy_kernels
 
@@ -74,10 +74,6 @@ def cases() -> list[Case]:
         Case(str(NORM_BACKWARD), benchmark.OURS, partial(ours, NORM_BACKWARD)),
         Case(str(NORM_BACKWARD), "rms_norm, then Liger", partial(with_norm, norm_then_liger, NORM_BACKWARD)),
     ]
-    for name, prepare in ((benchmark.OURS, ours), ("lmdeploy", lmdeploy), ("Liger", liger)):
-        result.append(Case(f"{SMALL}, host time in us", name, partial(prepare, SMALL), host_us))
-    for workload in (SMALL._replace(call="in place"), SMALL._replace(call="positions"), SMALL._replace(call="norm")):
-        result.append(Case(f"{workload}, host time in us", benchmark.OURS, partial(ours, workload), host_us))
     return result
 
 
