@@ -1,4 +1,4 @@
-"""Times one full-size block of ESMFold's trunk, in ms, and finds its peak memory, with and without the kernel."""
+"""Times a full-size block of ESMFold's trunk in an eager loop, and finds its peak memory, patched and not."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.models.esm.configuration_esm import TrunkConfig
-from transformers.models.esm.modeling_esmfold import EsmFoldTriangularSelfAttentionBlock
 
 from fused_softmax.integrations.transformers import patch_esmfold, unpatch_esmfold
 from kernel_shared import benchmark
-from kernel_shared.measure import Case
-from kernel_shared.timing import gpu_ms
+from kernel_shared.measure import Case, import_before_forking
+from kernel_shared.timing import EagerLoop
 
 # Residues, dtype, the chunk size of triangle attention, and whether the backward pass runs too.
 WORKLOADS = [
@@ -35,8 +33,12 @@ def patched() -> Iterator[None]:
 
 
 def prepared(size: int, dtype: torch.dtype, chunk_size: int | None, training: bool) -> Callable[[], Any]:
+    from transformers.models.esm.configuration_esm import TrunkConfig
+    from transformers.models.esm.modeling_esmfold import EsmFoldTriangularSelfAttentionBlock
+
     config = TrunkConfig()
-    block = EsmFoldTriangularSelfAttentionBlock(config).to("cuda", dtype).requires_grad_(training)
+    with torch.device("cuda"):
+        block = EsmFoldTriangularSelfAttentionBlock(config).to(dtype).requires_grad_(training)
     for parameter in block.parameters():
         if parameter.ndim > 1:
             torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
@@ -56,15 +58,16 @@ def cases() -> list[Case]:
     for size, dtype, chunk_size, training in WORKLOADS:
         task = "training" if training else "inference" if chunk_size is None else f"inference in chunks of {chunk_size}"
         prepare = partial(prepared, size, dtype, chunk_size, training)
-        timers: dict[str, Callable[..., float]] = {"ms": partial(gpu_ms, repeats=5), "peak MiB": benchmark.peak_mib}
+        timers: dict[str, Callable[..., float]] = {"ms": EagerLoop(2, "ms"), "peak MiB": benchmark.peak_mib}
         for unit, timer in timers.items():
             label = f"{size} residues, {str(dtype).removeprefix('torch.')}, {task}, {unit}"
             result += [
-                Case(label, benchmark.OURS, prepare, timer, patched, compare=True),
-                Case(label, "transformers", prepare, timer, compare=True),
+                Case(label, benchmark.OURS, prepare, timer, patched, compare=True, precompile=unit == "ms"),
+                Case(label, "transformers", prepare, timer, compare=True, precompile=False),
             ]
     return result
 
 
 if __name__ == "__main__":
+    import_before_forking("transformers.models.esm.modeling_esmfold")
     benchmark.main(cases(), Path(__file__).parent / "results" / "esmfold")

@@ -1,8 +1,5 @@
 """Times a model's forward pass with the kernel and with its library's default attention. Times are in ms."""
 
-import contextlib
-import importlib
-import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernel_shared import benchmark, gpu_ms
-from kernel_shared.measure import Case
+from kernel_shared import benchmark, gpu_ms, models
+from kernel_shared.measure import Case, import_before_forking
 from padded_attn.integrations import diffusers as diffusers_integration
 from padded_attn.integrations import transformers as transformers_integration
 
@@ -23,20 +20,9 @@ IMAGE_BLOCKS, IMAGE_SIDE, PROMPT_TOKENS, PROMPT_LENGTHS = 8, 64, 512, (77, 300)
 
 def qwen3(ours: bool) -> Callable[[], Tensor]:
     """Qwen3-0.6B without its head, as used to embed documents. They are left-padded, and a quarter to wholly real."""
-    from transformers import Qwen3Config, Qwen3Model
-
-    config = Qwen3Config(
-        hidden_size=1024,
-        intermediate_size=3072,
-        num_hidden_layers=28,
-        num_attention_heads=16,
-        num_key_value_heads=8,
-        head_dim=128,
-    )
-    with torch.device("cuda"):
-        model = Qwen3Model(config).bfloat16().eval()
+    model = models.qwen3().eval()
     model.set_attn_implementation(transformers_integration.register() if ours else "sdpa")
-    tokens = torch.randint(config.vocab_size, (DOCUMENTS, DOCUMENT_TOKENS), device="cuda")
+    tokens = torch.randint(model.config.vocab_size, (DOCUMENTS, DOCUMENT_TOKENS), device="cuda")
     lengths = torch.linspace(DOCUMENT_TOKENS // 4, DOCUMENT_TOKENS, DOCUMENTS, device="cuda").long()
     mask = torch.arange(DOCUMENT_TOKENS, device="cuda") >= DOCUMENT_TOKENS - lengths[:, None]
     return lambda: model(tokens, attention_mask=mask, use_cache=False).last_hidden_state[:, -1]
@@ -79,14 +65,6 @@ def cases() -> list[Case]:
     ]
 
 
-def import_before_forking() -> None:
-    """Pay for the slow imports once. They ask whether there is a GPU, which must not start CUDA in the parent."""
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    for module in ("transformers.models.qwen3.modeling_qwen3", "diffusers.models.transformers.transformer_qwenimage"):
-        with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module(module)
-
-
 if __name__ == "__main__":
-    import_before_forking()
+    import_before_forking(models.QWEN3_MODULE, "diffusers.models.transformers.transformer_qwenimage")
     benchmark.main(cases(), Path(__file__).parent / "results" / "models")
