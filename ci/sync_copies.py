@@ -6,37 +6,32 @@ from .layout import PACKAGES, ROOT, source_folder
 
 SOURCE = ROOT / "shared" / "src" / "kernel_shared" / "copied"
 _ATTENTION = ("forgetting_attn", "padded_attn")
-CARRIED_BY = {
-    "_device.py": PACKAGES,
-    "_dispatch.py": PACKAGES,
-    "_interpreter.py": PACKAGES,
-    "_transforms.py": PACKAGES,
-    "_arguments.py": PACKAGES,
-    "_overlap.py": ("fused_softmax", "rotary"),
-    "_shortcuts.py": ("fp8_index", "fused_softmax", "padded_attn", "rotary"),
-    "_gluon.py": (*_ATTENTION, "fp8_index"),
-    "_heads.py": _ATTENTION,
-    "_views.py": _ATTENTION,
-    "_pipelines.py": _ATTENTION,
-    "_kernels/tiles.py": _ATTENTION,
-    **{f"_kernels/sm90/{path.name}": _ATTENTION for path in sorted(SOURCE.glob("_kernels/sm90/*.py"))},
-}
+CARRIED_ONLY_BY = {"attention": _ATTENTION, "gluon.py": (*_ATTENTION, "fp8_index")}
+"""By file or folder. Every package carries the rest."""
 
 
 def expected_copies() -> dict[Path, str]:
     """The path of every copy, and the text that it should hold."""
     return {
-        source_folder(package) / name: (
-            f"# A copy of {(SOURCE / name).relative_to(ROOT).as_posix()}. Edit that file and run `nox -s sync`.\n"
-            + (SOURCE / name).read_text()
+        source_folder(package) / "_common" / file.relative_to(SOURCE): (
+            f"# A copy of {file.relative_to(ROOT).as_posix()}. Edit that file and run `nox -s sync`.\n"
+            + file.read_text()
         )
-        for name, packages in CARRIED_BY.items()
-        for package in packages
+        for file in sorted(SOURCE.rglob("*.py"))
+        for package in CARRIED_ONLY_BY.get(file.relative_to(SOURCE).parts[0], PACKAGES)
     }
 
 
+def existing_copies() -> set[Path]:
+    return {path for package in PACKAGES for path in (source_folder(package) / "_common").rglob("*.py")}
+
+
 def main() -> None:
-    for path, text in expected_copies().items():
+    expected = expected_copies()
+    for path in existing_copies() - set(expected):
+        path.unlink()
+        print(f"Removed {path.relative_to(ROOT)}")
+    for path, text in expected.items():
         if not path.exists() or path.read_text() != text:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text)

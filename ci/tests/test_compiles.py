@@ -7,20 +7,20 @@ from ci.layout import PACKAGES
 WITHOUT_COMPILING = """
 import sys, triton
 from ci.compile_kernels import GPUS, compile_package
-from rotary import _tuning
+from rotary._rotate import tuning
 
 triton.JITFunction.run = lambda *_, **__: None
 for package in sys.argv[1:]:
     compile_package(package, list(GPUS), every_row=True)
-_tuning.HOPPER["unused"] = _tuning.Tiles(1, 1, 1)
+tuning.HOPPER["unused"] = tuning.Tiles(1, 1, 1)
 compile_package("rotary", list(GPUS), every_row=True)
 """
 
 WITH_TOO_MANY_STAGES = """
 from ci.compile_kernels import compile_package
-from fp8_index import _tuning
+from fp8_index._score import tuning
 
-_tuning.PORTABLE = _tuning.PORTABLE._replace(keys=64, stages=33)
+tuning.PORTABLE = tuning.PORTABLE._replace(keys=64, stages=33)
 compile_package("fp8_index", ["sm89"], every_row=False)
 """
 
@@ -35,7 +35,7 @@ def test_typical_calls_compile(run_python, package, gpu):
 
 def test_the_full_check_selects_every_row_and_notices_a_new_one(run_python):
     result = run_python("-c", WITHOUT_COMPILING, *PACKAGES, hide_gpu=True)
-    assert result.stdout == "No call in ci/kernel_calls.py selects rotary._tuning.HOPPER['unused'].\n"
+    assert result.stdout == "No call in ci/kernel_calls.py selects rotary._rotate.tuning.HOPPER['unused'].\n"
 
 
 def test_overflowing_shared_memory_fails(run_python):

@@ -1,7 +1,7 @@
 """The packages' copies of the shared run-time code equal their source."""
 
 from ci.layout import PACKAGES, ROOT, source_folder
-from ci.sync_copies import CARRIED_BY, SOURCE, expected_copies
+from ci.sync_copies import existing_copies, expected_copies
 
 
 def test_copies_are_in_sync():
@@ -10,11 +10,7 @@ def test_copies_are_in_sync():
     assert not stale, "Edit the source of these copies instead, and run `nox -s sync`"
 
 
-def test_every_shared_file_is_listed():
-    files = {path.relative_to(SOURCE).as_posix() for path in SOURCE.rglob("*.py")}
-    assert files - {"__init__.py", "_kernels/__init__.py"} == set(CARRIED_BY)
-
-
-def test_no_copy_escapes_the_list():
+def test_the_common_folder_holds_the_copies_and_nothing_else():
     sources = [path for package in PACKAGES for path in source_folder(package).rglob("*.py")]
-    assert {path for path in sources if path.read_text().startswith("# A copy of ")} == set(expected_copies())
+    marked = {path for path in sources if path.read_text().startswith("# A copy of ")}
+    assert marked == existing_copies() == set(expected_copies())

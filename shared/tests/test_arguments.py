@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from kernel_shared.copied._arguments import INDICES, check_flag, check_int, check_number, check_shape, check_tensor
+from kernel_shared.copied.arguments import INDICES, check_flag, check_int, check_number, check_shape, check_tensor
 
 ONES = torch.ones(2, 3)
 index_check = partial(check_tensor, dtypes=INDICES)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kernel_shared import DeviceInfo, device_info
-from kernel_shared.copied._device import on_device
+from kernel_shared.copied.device import on_device
 
 
 @pytest.fixture

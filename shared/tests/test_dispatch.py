@@ -5,9 +5,9 @@ import torch
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from kernel_shared.copied import _dispatch
-from kernel_shared.copied._dispatch import is_traced, needs_grad, uses_triton
-from kernel_shared.copied._shortcuts import shortcut_key
+from kernel_shared.copied import dispatch
+from kernel_shared.copied.dispatch import is_traced, needs_grad, uses_triton
+from kernel_shared.copied.launch_cache import shortcut_key
 
 
 @pytest.mark.parametrize(
@@ -45,14 +45,14 @@ def test_refusals(monkeypatch, backend, kind, message):
 
 
 def test_a_gpu_call_without_triton_does_not_fall_back(monkeypatch):
-    monkeypatch.setattr(_dispatch, "_TRITON_INSTALLED", False)
+    monkeypatch.setattr(dispatch, "_TRITON_INSTALLED", False)
     with pytest.raises(ImportError, match="needs Triton, which is not installed"):
         uses_triton(None, torch.device("cuda"))
 
 
 def test_every_copy_gets_a_valid_namespace_of_its_own():
     packages = ["rotary", "a.b_c", "a_b.c", "a_b_c", "_private", "9lives", "my-kernels.rotary", "größe"]
-    namespaces = [_dispatch._namespace(package) for package in packages]
+    namespaces = [dispatch._namespace(package) for package in packages]
     assert namespaces[0] == "rotary"
     assert len(set(namespaces)) == len(packages)
     assert all(name.isascii() and name.isidentifier() and not name.startswith("_") for name in namespaces)

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from kernel_shared.copied._overlap import is_same_view, may_overlap, repeats_elements
+from kernel_shared.copied.overlap import is_same_view, may_overlap, repeats_elements
 
 
 def touched_bytes(view):

@@ -6,9 +6,10 @@ from typing import Any
 
 from workloads import LARGE, Workload, forward
 
-from forgetting_attn import _tuning, parallel_forgetting_attn
-from forgetting_attn._pipelines import Pipeline
-from forgetting_attn._tuning import Tiles
+from forgetting_attn import parallel_forgetting_attn
+from forgetting_attn._attention import tuning
+from forgetting_attn._attention.tuning import Tiles
+from forgetting_attn._common.attention.pipelines import Pipeline
 from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
 
@@ -42,7 +43,7 @@ def cases() -> list[Case]:
         for width, rows in tables.items():
             workload = WORKLOADS[width]
             prepare = partial(partial(forward, parallel_forgetting_attn) if kernel == "forward" else backward, workload)
-            result += sweep.candidates(f"{kernel}: {workload}", prepare, _tuning, f"select_{kernel}", rows)
+            result += sweep.candidates(f"{kernel}: {workload}", prepare, tuning, f"select_{kernel}", rows)
     return result
 
 

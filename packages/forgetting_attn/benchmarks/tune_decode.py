@@ -4,8 +4,8 @@ from functools import partial
 
 from decode_workloads import GROUPED_128, ONE_LONG, ONE_SHORT, UNGROUPED_64, ours
 
-from forgetting_attn import _tuning_decode
-from forgetting_attn._tuning_decode import HOPPER, DecodeTiles
+from forgetting_attn._decode import tuning
+from forgetting_attn._decode.tuning import HOPPER, DecodeTiles
 from kernel_shared import sweep
 from kernel_shared.measure import Case
 
@@ -33,7 +33,7 @@ def cases() -> list[Case]:
     return [
         case
         for requests, rows in CANDIDATES.items()
-        for case in sweep.candidates(str(requests), partial(ours, requests), _tuning_decode, "select_tiles", rows)
+        for case in sweep.candidates(str(requests), partial(ours, requests), tuning, "select_tiles", rows)
     ]
 
 

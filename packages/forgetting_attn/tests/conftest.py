@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from forgetting_attn import _tuning, parallel_forgetting_attn, reference
+from forgetting_attn import parallel_forgetting_attn, reference
+from forgetting_attn._attention import tuning
 from kernel_shared import assert_close
 from kernel_shared.testing import force_family, output_and_grads
 
@@ -9,7 +10,7 @@ from kernel_shared.testing import force_family, output_and_grads
 @pytest.fixture(params=["portable", "pipelined"])
 def kernels(request, device, monkeypatch):
     """Run the test with each family of kernels, and fail it unless that family, and no other, ran."""
-    launched = force_family(request.param, _tuning, device, monkeypatch)
+    launched = force_family(request.param, tuning, device, monkeypatch)
     yield request.param
     assert launched, f"no {request.param} kernel ran"
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import forgetting_attn
-from forgetting_attn import _launch_decode, _ops_decode, _tuning_decode, forgetting_attn_decode, reference
+from forgetting_attn import forgetting_attn_decode, reference
+from forgetting_attn._decode import launch, ops, tuning
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits
 
@@ -28,7 +29,7 @@ def make_step(make_inputs, device):
 
 @pytest.fixture
 def force_tiles(monkeypatch):
-    return lambda row: monkeypatch.setattr(_tuning_decode, "select_tiles", lambda *_: row)
+    return lambda row: monkeypatch.setattr(tuning, "select_tiles", lambda *_: row)
 
 
 def check(step, **options):
@@ -68,7 +69,7 @@ def test_ragged_lengths(make_step, heads, sizes, dtype):
 @pytest.mark.parametrize("width", [64, 128, 256])
 @pytest.mark.parametrize("table", ["HOPPER", "PORTABLE", "FLOAT32"])
 def test_every_row_of_the_tables(make_step, force_tiles, table, width):
-    force_tiles(getattr(_tuning_decode, table)[width])
+    force_tiles(getattr(tuning, table)[width])
     check(make_step([300], 304, sizes=(width, width), dtype=torch.float32 if table == "FLOAT32" else torch.float16))
 
 
@@ -109,8 +110,8 @@ def test_gates_are_not_summed_in_their_own_precision(make_step, backend):
 
 
 def test_more_splits_than_one_step_combines(make_step, force_tiles):
-    force_tiles(_tuning_decode.FLOAT32[64]._replace(programs_per_multiprocessor=200, shortest_split=32))
-    check(make_step([32 * (_launch_decode._COMBINE_SPLITS + 6) + 5], dtype=torch.float32, gates=(-0.001, 0)))
+    force_tiles(tuning.FLOAT32[64]._replace(programs_per_multiprocessor=200, shortest_split=32))
+    check(make_step([32 * (launch._COMBINE_SPLITS + 6) + 5], dtype=torch.float32, gates=(-0.001, 0)))
 
 
 def test_more_requests_than_a_cohort(make_step):
@@ -118,14 +119,14 @@ def test_more_requests_than_a_cohort(make_step):
 
 
 def test_a_long_request_among_short_ones_gets_most_of_the_programs(make_step, force_tiles, monkeypatch):
-    force_tiles(_tuning_decode.PORTABLE[64]._replace(programs_per_multiprocessor=16, shortest_split=256))
-    kernel, statistics = _launch_decode.combine_kernel, []
+    force_tiles(tuning.PORTABLE[64]._replace(programs_per_multiprocessor=16, shortest_split=256))
+    kernel, statistics = launch.combine_kernel, []
 
     class Recorder:
         def __getitem__(self, grid):
             return lambda *arguments, **options: (statistics.append(arguments[2]), kernel[grid](*arguments, **options))
 
-    monkeypatch.setattr(_launch_decode, "combine_kernel", Recorder())
+    monkeypatch.setattr(launch, "combine_kernel", Recorder())
     check(make_step([3, 2560, 3, 3], heads=(1, 1)))
     assert statistics[0][..., 0].isfinite().sum() == 3 + 10  # Slots that no program wrote hold NaN.
 
@@ -192,7 +193,7 @@ def test_compile_with_dynamic_shapes(make_step):
         step[0].requires_grad_()
         with torch.compiler.set_stance(stance):
             assert_same_bits(compiled(*step, window_size=25), forgetting_attn_decode(*step, window_size=25))
-    torch.library.opcheck(_ops_decode._decode_op, (*make_step([48, 48]), None, 0.1, None), test_utils="test_faketensor")
+    torch.library.opcheck(ops._decode_op, (*make_step([48, 48]), None, 0.1, None), test_utils="test_faketensor")
 
 
 @pytest.mark.gpu

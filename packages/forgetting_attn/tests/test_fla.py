@@ -8,7 +8,8 @@ from unittest import mock
 import pytest
 import torch
 
-from forgetting_attn import _launch_decode, reference
+from forgetting_attn import reference
+from forgetting_attn._decode import launch
 from forgetting_attn.integrations.fla import patch, unpatch
 from kernel_shared import assert_close
 from kernel_shared.testing import output_and_grads
@@ -104,7 +105,7 @@ def test_packed_sequences(make_layer, states, device):
 @pytest.mark.parametrize(("window_size", "stops"), [(None, [20, 36, 37, 38, 40]), (9, [30, 31, 32, 33])])
 def test_generation(make_layer, states, mask, window_size, stops, masked):
     layer, mask = make_layer(window_size=window_size), mask if masked else None
-    with mock.patch.object(_launch_decode, "decode", wraps=_launch_decode.decode) as decode:
+    with mock.patch.object(launch, "decode", wraps=launch.decode) as decode:
         out = generate(layer, states, mask, stops)
     assert decode.call_count >= 2
     assert_close(out, exactly(layer, states, mask)[:, : stops[-1]], rms=RMS)

@@ -2,7 +2,8 @@
 
 import torch
 
-from forgetting_attn import _tuning, forgetting_attn_decode, parallel_forgetting_attn, reference
+from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn, reference
+from forgetting_attn._attention import tuning
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, prefer_family, runs_hopper_kernels
 
@@ -14,7 +15,7 @@ GATES = [(-0.001, 0), (-0.1, -0.01), (-1, 0), (-0.02, 0.02)]
 
 def choose_kernels(draws, device, monkeypatch):
     if draws.form(False, True) and runs_hopper_kernels(device):
-        prefer_family("pipelined", _tuning, device, monkeypatch)
+        prefer_family("pipelined", tuning, device, monkeypatch)
 
 
 def indices(draws, device, values):
@@ -43,7 +44,7 @@ def test_attention(draws, device, make_inputs, check, monkeypatch):
 def test_bad_boundaries_leave_the_inputs_alone(draws, device, make_inputs, monkeypatch):
     """The results mean nothing. The `memcheck` session sees whether an access strays."""
     force = draws.choice(False, True) and runs_hopper_kernels(device)
-    prefer_family("pipelined" if force else "portable", _tuning, device, monkeypatch)
+    prefer_family("pipelined" if force else "portable", tuning, device, monkeypatch)
     keys = draws.integer(1, 900 if device.type == "cuda" else 140)
     inputs = make_inputs(keys=keys, heads=(1, 1), gates=draws.choice(*GATES))
     before = [x.clone() for x in inputs]

@@ -8,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import forgetting_attn
-from forgetting_attn import _ops, parallel_forgetting_attn, reference
+from forgetting_attn import parallel_forgetting_attn, reference
+from forgetting_attn._attention import ops
 from kernel_shared import accuracy, testing
 from kernel_shared.testing import assert_same_bits, output_and_grads
 
@@ -30,7 +31,7 @@ def test_compile_with_dynamic_shapes(device, make_inputs, packed):
 
 def test_opcheck(make_inputs):
     inputs = [x.requires_grad_() for x in make_inputs(2, 128)]
-    results = torch.library.opcheck(_ops._forward_op, (*inputs, None, None, 0.1, None, 2**-24))
+    results = torch.library.opcheck(ops._forward_op, (*inputs, None, None, 0.1, None, 2**-24))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -58,7 +59,7 @@ def test_a_vendored_copy_runs_its_own_code(make_inputs, tmp_path, monkeypatch):
     expected = parallel_forgetting_attn(*inputs)
     both = testing.compiled(lambda *x: (copy.parallel_forgetting_attn(*x), parallel_forgetting_attn(*x)))
     assert_same_bits(both(*inputs), (expected, expected))
-    launch = importlib.import_module(f"{copy.__name__}._launch")
+    launch = importlib.import_module(f"{copy.__name__}._attention.launch")
     stock = launch.forward
     monkeypatch.setattr(launch, "forward", lambda q, k, v, *others: stock(q, k, v * 0, *others))
     assert_same_bits(both(*inputs), (expected * 0, expected))

@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from forgetting_attn import _tuning, parallel_forgetting_attn, reference
+from forgetting_attn import parallel_forgetting_attn, reference
+from forgetting_attn._attention import tuning
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, scrambled, spread_out
 
@@ -92,10 +93,10 @@ def test_full_size(make_inputs, check, heads, size, gates):
 
 
 TABLES = {
-    "pipelined": (_tuning.PIPELINED_FORWARD, _tuning.PIPELINED_GRAD_QUERIES, _tuning.PIPELINED_GRAD_KEYS),
-    "hopper": (_tuning.HOPPER_FORWARD, _tuning.HOPPER_GRAD_QUERIES, _tuning.HOPPER_GRAD_KEYS),
-    "portable": (_tuning.PORTABLE,) * 3,
-    "float32": (_tuning.FLOAT32,) * 3,
+    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_GRAD_QUERIES, tuning.PIPELINED_GRAD_KEYS),
+    "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_GRAD_QUERIES, tuning.HOPPER_GRAD_KEYS),
+    "portable": (tuning.PORTABLE,) * 3,
+    "float32": (tuning.FLOAT32,) * 3,
 }
 
 
@@ -105,7 +106,7 @@ def test_every_tile_row(device, make_inputs, check, monkeypatch, launched, name,
         pytest.skip("these rows need Hopper's shared memory")
     for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
         if width in table:
-            monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
+            monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), window_size=330)
     assert ("forward_kernel_sm90" in launched) == (name == "pipelined")

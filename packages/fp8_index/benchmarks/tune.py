@@ -5,16 +5,16 @@ from functools import partial
 import workloads
 from workloads import Comparable, ours
 
-from fp8_index import _tuning
+from fp8_index._score import tuning
 from kernel_shared import gpu_ms, sweep
 from kernel_shared.measure import Case
 from kernel_shared.timing import replay_ms
 
 
-def rows(columns: int, *choices: tuple[int, int, int, int, int]) -> list[_tuning.Tiles]:
+def rows(columns: int, *choices: tuple[int, int, int, int, int]) -> list[tuning.Tiles]:
     """Each choice is (keys, stages, programs per multiprocessor, fewest steps, requests)."""
     return [
-        _tuning.Tiles(columns, keys, 4, stages, programs, steps, True, requests)
+        tuning.Tiles(columns, keys, 4, stages, programs, steps, True, requests)
         for keys, stages, programs, steps, requests in choices
     ]
 
@@ -45,9 +45,9 @@ def cases() -> list[Case]:
     ):
         prepare = partial(Comparable, ours, workload)
         if workload is workloads.SINGLE:
-            result += sweep.candidates(workload.name, prepare, _tuning, "select_tiles", candidates, replay_ms)
+            result += sweep.candidates(workload.name, prepare, tuning, "select_tiles", candidates, replay_ms)
         else:
-            result += sweep.candidates(workload.name, prepare, _tuning, "select_tiles", candidates, gpu_ms)
+            result += sweep.candidates(workload.name, prepare, tuning, "select_tiles", candidates, gpu_ms)
     return result
 
 

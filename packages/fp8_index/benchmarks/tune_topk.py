@@ -4,8 +4,8 @@ from functools import partial
 
 import topk_workloads as selections
 
-from fp8_index import _tuning_topk
-from fp8_index._tuning_topk import Chunks
+from fp8_index._topk import tuning
+from fp8_index._topk.tuning import Chunks
 from kernel_shared import sweep
 from kernel_shared.measure import Case
 
@@ -46,7 +46,7 @@ def cases() -> list[Case]:
         (selections.MILLION, SPLIT_ROWS),
     ):
         prepare = partial(selections.ours, selection)
-        result += sweep.candidates(selection.name, prepare, _tuning_topk, "select_first_round", rows, selection.timer)
+        result += sweep.candidates(selection.name, prepare, tuning, "select_first_round", rows, selection.timer)
     return result
 
 

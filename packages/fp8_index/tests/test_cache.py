@@ -5,7 +5,8 @@ from functools import partial
 import pytest
 import torch
 
-from fp8_index import _launch_quantize, fp8_index, quantize, reference, split_packed_cache, write_cache
+from fp8_index import fp8_index, quantize, reference, split_packed_cache, write_cache
+from fp8_index._cache import launch
 from kernel_shared import device_info, testing
 from kernel_shared.testing import assert_same_bits, scrambled, spread_out
 
@@ -17,7 +18,7 @@ def encoder(request, device, monkeypatch):
     """Runs a test as the device would, and then as a GPU without FP8 would."""
     if request.param == "bytes":
         ampere = device_info(device)._replace(vendor="nvidia", capability=(8, 0))
-        monkeypatch.setattr(_launch_quantize, "device_info", lambda _: ampere)
+        monkeypatch.setattr(launch, "device_info", lambda _: ampere)
 
 
 def assert_quantized(result, x, ue8m0=False):
@@ -85,8 +86,8 @@ def test_any_shape_and_strides(device, shape):
 def test_sm89_rounds_by_itself(device, monkeypatch):
     """Triton's own conversion rounds twice there."""
     ada = device_info(device)._replace(vendor="nvidia", capability=(8, 9))
-    monkeypatch.setattr(_launch_quantize, "device_info", lambda _: ada)
-    assert _launch_quantize._storable(torch.empty(1, dtype=FP8, device=device)).dtype == torch.uint8
+    monkeypatch.setattr(launch, "device_info", lambda _: ada)
+    assert launch._storable(torch.empty(1, dtype=FP8, device=device)).dtype == torch.uint8
 
 
 def test_offsets_beyond_int32(device):

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fp8_index import _tuning, fp8_index
+from fp8_index import fp8_index
+from fp8_index._score import tuning
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits
 from kernel_shared import assert_close
 from kernel_shared.fence_model import MissingFenceError
@@ -26,13 +27,13 @@ def chosen(device, monkeypatch):
     answers = []
 
     def select(_device, _columns, can_be_direct):
-        return _tuning.HOPPER_DIRECT_PREFILL if can_be_direct else _tuning.PORTABLE
+        return tuning.HOPPER_DIRECT_PREFILL if can_be_direct else tuning.PORTABLE
 
     def note(kernel):
         if kernel.startswith("score_kernel"):
             answers.append(kernel == "score_kernel_sm90")
 
-    monkeypatch.setattr(_tuning, "select_tiles", select)
+    monkeypatch.setattr(tuning, "select_tiles", select)
     watch_launches(note, monkeypatch)
     return answers
 
@@ -98,7 +99,7 @@ def test_writes_beyond_int32(make_batch, assert_matches_reference, chosen):
 def test_the_model_of_gluon_notices_a_missing_fence(device, make_batch, monkeypatch):
     if device.type == "cuda":
         pytest.skip("the model runs only under the interpreter")
-    monkeypatch.setattr("fp8_index._kernels.stream_sm90.fence_async_shared", lambda: None)
+    monkeypatch.setattr("fp8_index._score.kernels.score_sm90.fence_async_shared", lambda: None)
     with pytest.raises(Exception, match=MissingFenceError.__name__):
         fp8_index(**make_batch((3,), (47,), 16, 64, 16), backend="triton")
 

@@ -5,7 +5,9 @@ from functools import partial
 import pytest
 import torch
 
-from fp8_index import _launch, _tuning_topk, fp8_index, fp8_index_topk, reference
+from fp8_index import fp8_index, fp8_index_topk, reference
+from fp8_index._score import launch
+from fp8_index._topk import tuning
 from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits
 
@@ -40,8 +42,8 @@ def test_keys_beyond_the_width_are_not_chosen(make_batch, backend, width):
 
 @pytest.mark.parametrize("k", [40, pytest.param(300, marks=pytest.mark.gpu)], ids=["rounds", "streamed"])
 def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, k):
-    monkeypatch.setattr(_tuning_topk, "LARGEST", _tuning_topk.TINY)
-    monkeypatch.setattr(_tuning_topk, "LARGE", _tuning_topk.TINY)
+    monkeypatch.setattr(tuning, "LARGEST", tuning.TINY)
+    monkeypatch.setattr(tuning, "LARGE", tuning.TINY)
     batch = make_batch((1, 2, 3), (1100, 30, k + 1), page_size=256)
     select = partial(fp8_index_topk, **batch, k=k, backend=backend)
     expected = in_two_steps(batch, k, backend)
@@ -52,13 +54,13 @@ def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, 
 
 
 def test_skipped_rows_get_no_scores(make_batch, monkeypatch):
-    score, written = _launch.score, []
+    score, written = launch.score, []
 
     def watched(*arguments):
         score(*arguments)
         written.extend(arguments[5].isfinite().sum(1).tolist())  # Fresh memory holds NaN in these tests.
 
-    monkeypatch.setattr(_launch, "score", watched)
+    monkeypatch.setattr(launch, "score", watched)
     fp8_index_topk(**make_batch(), k=33, skip_short_rows=True, backend="triton")
     assert written == [68, 69, 70] + [0] * 7
 

@@ -8,7 +8,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import fp8_index as package
-from fp8_index import _ops, _shortcuts, fp8_index
+from fp8_index import fp8_index
+from fp8_index._common import launch_cache
+from fp8_index._score import ops
 from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits
 
@@ -37,7 +39,7 @@ def test_opcheck(make_batch):
     # The schema test compares tensors, which PyTorch cannot do in FP8.
     tests = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     arguments = (*make_batch().values(), None, 80, True, None, 1, False)
-    assert set(torch.library.opcheck(_ops._score_op, arguments, test_utils=tests).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops._score_op, arguments, test_utils=tests).values()) == {"SUCCESS"}
 
 
 def test_meta_tensors(make_batch):
@@ -58,7 +60,7 @@ def test_a_vendored_copy_runs_its_own_code(make_batch, assert_matches_reference,
     expected, _ = assert_matches_reference(batch)
     both = testing.compiled(lambda *args: (copy.fp8_index(*args), fp8_index(*args)))
     assert_same_bits(both(*batch.values()), (expected, expected))
-    launch = importlib.import_module(f"{copy.__name__}._launch")
+    launch = importlib.import_module(f"{copy.__name__}._score.launch")
     monkeypatch.setattr(launch, "fill_tails", lambda scores, _: scores.zero_())
     assert_same_bits(both(*batch.values()), (torch.zeros_like(expected), expected))
 
@@ -102,7 +104,7 @@ def test_repeated_calls_see_new_tensors(make_batch, assert_matches_reference, tr
         assert_matches_reference(batch, causal=True, trim_causal_tail=trim)
         raw = {"raw_k_seqlens": batch["k_seqlens"] * 2, "compress_ratio": 2}
         assert_matches_reference(batch, causal=True, trim_causal_tail=trim, **raw)
-    assert len(_shortcuts.SHORTCUTS) == 2
+    assert len(launch_cache.SHORTCUTS) == 2
 
 
 def test_repeated_calls_see_each_option_change(make_batch, assert_matches_reference):
@@ -112,7 +114,7 @@ def test_repeated_calls_see_each_option_change(make_batch, assert_matches_refere
     changes += [compressed | {"compress_ratio": ratio} for ratio in (2, 4)]
     for options in changes * 2:
         assert_matches_reference(batch, **options)
-    assert len(_shortcuts.SHORTCUTS) == len(changes)
+    assert len(launch_cache.SHORTCUTS) == len(changes)
 
 
 def test_autograd_notices_writes(device, backend):

@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from fp8_index import _launch, _tuning, fp8_index, reference
+from fp8_index import fp8_index, reference
+from fp8_index._score import launch, tuning
 from kernel_shared import assert_close, device_info
 from kernel_shared.testing import assert_same_bits, runs_hopper_kernels, scrambled, spread_out
 
 FP8 = torch.float8_e4m3fn
 DEEPSEEK = {"heads": 64, "size": 128, "page_size": 64}
-TILE_ROWS = {name: row for name, row in vars(_tuning).items() if isinstance(row, _tuning.Tiles)}
+TILE_ROWS = {name: row for name, row in vars(tuning).items() if isinstance(row, tuning.Tiles)}
 
 
 def on_gpu(*values):
@@ -21,7 +22,7 @@ def operands(request, device, monkeypatch):
     """Runs a test as the device would, and then as a GPU without FP8 would."""
     if request.param == "bytes":
         ampere = device_info(device)._replace(vendor="nvidia", capability=(8, 0))
-        monkeypatch.setattr(_launch, "device_info", lambda _: ampere)
+        monkeypatch.setattr(launch, "device_info", lambda _: ampere)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -86,7 +87,7 @@ def test_sizes(make_batch, assert_matches_reference, heads, size, page_size):
 def test_every_tile_row(device, make_batch, assert_matches_reference, monkeypatch, name):
     if name != "PORTABLE" and not runs_hopper_kernels(device):
         pytest.skip("needs Hopper")
-    monkeypatch.setattr(_tuning, "select_tiles", lambda *_: TILE_ROWS[name])
+    monkeypatch.setattr(tuning, "select_tiles", lambda *_: TILE_ROWS[name])
     assert_matches_reference(make_batch((1, 9, 2), (200, 130, 0), **DEEPSEEK), causal=True)
 
 
@@ -94,9 +95,9 @@ def test_every_tile_row(device, make_batch, assert_matches_reference, monkeypatc
 def test_scores_do_not_depend_on_how_work_is_shared(make_batch, assert_matches_reference, monkeypatch, steps):
     batch = make_batch((5, 0, 0, 7), (150, 9, 0, 40))
     expected, _ = assert_matches_reference(batch, causal=True)
-    select = _tuning.select_tiles
+    select = tuning.select_tiles
     shares = {"programs_per_multiprocessor": 1000, "fewest_steps": steps}
-    monkeypatch.setattr(_tuning, "select_tiles", lambda *args: select(*args)._replace(**shares))
+    monkeypatch.setattr(tuning, "select_tiles", lambda *args: select(*args)._replace(**shares))
     assert_same_bits(fp8_index(**batch, causal=True, backend="triton"), expected)
 
 

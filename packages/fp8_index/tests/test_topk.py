@@ -6,12 +6,13 @@ import pytest
 import torch
 
 import fp8_index as package
-from fp8_index import _launch_topk, _ops_topk, _tuning_topk, reference, topk
+from fp8_index import reference, topk
+from fp8_index._topk import launch, ops, tuning
 from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits, scrambled, spread_out
 
 INF, NAN = torch.inf, torch.nan
-CHUNK_ROWS = {name: row for name, row in vars(_tuning_topk).items() if isinstance(row, _tuning_topk.Chunks)}
+CHUNK_ROWS = {name: row for name, row in vars(tuning).items() if isinstance(row, tuning.Chunks)}
 
 
 def drawn_from(*values):
@@ -58,7 +59,7 @@ def assert_exact(scores, k, lengths=None):
 def small_chunks(monkeypatch):
     """Rows of a few thousand take several rounds, or the streamed kernel if k is above 256."""
     for name in ("select_first_round", "select_last_round"):
-        monkeypatch.setattr(_tuning_topk, name, lambda *_: _tuning_topk.TINY)
+        monkeypatch.setattr(tuning, name, lambda *_: tuning.TINY)
 
 
 @pytest.mark.parametrize("kind", SCORES)
@@ -105,12 +106,12 @@ def test_every_chunk_row_at_every_tile_size(device, name):
     chunks = CHUNK_ROWS[name]
     sizes = [chunks.columns >> halving for halving in range(chunks.halvings + 1)]
     lengths = torch.tensor([*sizes, *[size // 2 + 1 for size in sizes]], dtype=torch.int32, device=device)
-    assert _launch_topk.plan_rounds(device, len(lengths), chunks.columns, 64) == [(chunks, 1)]
+    assert launch.plan_rounds(device, len(lengths), chunks.columns, 64) == [(chunks, 1)]
     assert_exact(torch.randn(len(lengths), chunks.columns, device=device).mul(100).round(), 64, lengths)
 
 
 def test_bisection_alone_is_exact(device, monkeypatch):
-    monkeypatch.setattr(_tuning_topk, "TINY", _tuning_topk.TINY._replace(guesses=0))
+    monkeypatch.setattr(tuning, "TINY", tuning.TINY._replace(guesses=0))
     assert_exact(torch.cat([make(1, 1000) for make in SCORES.values()]).to(device), 100)
 
 
@@ -218,7 +219,7 @@ def test_compile_with_dynamic_shapes(device):
 
 
 def test_opcheck(device):
-    results = torch.library.opcheck(_ops_topk._topk_op, (torch.randn(2, 40, device=device), 5, None))
+    results = torch.library.opcheck(ops._topk_op, (torch.randn(2, 40, device=device), 5, None))
     assert set(results.values()) == {"SUCCESS"}
 
 

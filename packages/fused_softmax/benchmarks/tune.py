@@ -7,7 +7,8 @@ from typing import Any, get_args
 from torch import Tensor
 from workloads import LARGE
 
-from fused_softmax import _tuning, fused_softmax
+from fused_softmax import fused_softmax
+from fused_softmax._softmax import tuning
 from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
 
@@ -21,12 +22,12 @@ def prepared(inputs: Inputs, backward: bool) -> Callable[[], Any]:
     return partial(fused_softmax, logits, mask, bias)
 
 
-def neighbours(width: int, backward: bool) -> list[_tuning.Tiles]:
+def neighbours(width: int, backward: bool) -> list[tuning.Tiles]:
     """Rows that differ from the table's in one field."""
-    row = _tuning.select_tiles(width, 1 if width % 2 else 2, backward)
+    row = tuning.select_tiles(width, 1 if width % 2 else 2, backward)
     rows = [row._replace(thread_elements=count) for count in (8, 16, 32)]
-    rows += [row._replace(loads=loads) for loads in get_args(_tuning.Loads)]
-    if width > _tuning.LONGEST_HELD_ROW:
+    rows += [row._replace(loads=loads) for loads in get_args(tuning.Loads)]
+    if width > tuning.LONGEST_HELD_ROW:
         rows += [row._replace(warps=warps) for warps in (4, 8, 16)]
     else:
         whole = 1 << (width - 1).bit_length()
@@ -39,7 +40,7 @@ def cases(label: str, width: int, inputs: Inputs) -> list[Case]:
     result = []
     for name, backward in (("forward", False), ("backward", True)):
         prepare = partial(prepared, inputs, backward)
-        result += sweep.candidates(f"{label}, {name}", prepare, _tuning, "select_tiles", neighbours(width, backward))
+        result += sweep.candidates(f"{label}, {name}", prepare, tuning, "select_tiles", neighbours(width, backward))
     return result
 
 

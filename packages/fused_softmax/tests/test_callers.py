@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fused_softmax import _launch, fused_softmax, reference
+from fused_softmax import fused_softmax, reference
+from fused_softmax._softmax import launch as softmax_launch
 from kernel_shared import assert_close
 from kernel_shared.testing import output_and_grads, peak_bytes
 
@@ -28,26 +29,26 @@ EVERY_FORM = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 @pytest.fixture
 def launched(monkeypatch):
     """The address of each tensor of each softmax kernel launched."""
-    launches, launch = [], _launch._launch
+    launches, launch = [], softmax_launch._launch
 
     def recording(kernel, plan, source, operands, scale):
         launches.append([None if operand is None else operand.pointer.data_ptr() for operand in operands])
         launch(kernel, plan, source, operands, scale)
 
-    monkeypatch.setattr(_launch, "_launch", recording)
+    monkeypatch.setattr(softmax_launch, "_launch", recording)
     return launches
 
 
 @pytest.fixture
 def summed(monkeypatch):
     """The size of each tensor that a bias's gradient was finished from."""
-    sizes, summed_to = [], _launch._summed_to
+    sizes, summed_to = [], softmax_launch._summed_to
 
     def recording(terms, *arguments, **options):
         sizes.append(terms.numel())
         return summed_to(terms, *arguments, **options)
 
-    monkeypatch.setattr(_launch, "_summed_to", recording)
+    monkeypatch.setattr(softmax_launch, "_summed_to", recording)
     return sizes
 
 
@@ -109,7 +110,7 @@ def test_both_bias_gradients_are_summed_inside_the_kernel(device, summed, width)
 )
 def test_finishing_partial_sums(device, terms_shape, shape):
     terms = torch.randn(terms_shape, device=device)
-    totals = _launch._summed_to(terms, shape, torch.float16, taken=[])
+    totals = softmax_launch._summed_to(terms, shape, torch.float16, taken=[])
     assert totals.dtype == torch.float16
     assert_close(totals, terms.double().sum_to_size(shape))
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fused_softmax import _launch, _tuning, fused_softmax, reference
+from fused_softmax import fused_softmax, reference
+from fused_softmax._softmax import launch, tuning
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes
 
@@ -25,7 +26,7 @@ def test_inputs_and_incoming_gradients_are_unchanged(device):
     assert_same_bits([x, mask, bias, grad], before)
 
 
-@pytest.mark.parametrize("width", [7, 132, _tuning.LONGEST_HELD_ROW + 1])
+@pytest.mark.parametrize("width", [7, 132, tuning.LONGEST_HELD_ROW + 1])
 def test_in_place_on_a_slice(device, backend, width):
     buffer, mask, bias = random_inputs(device, width + 4)
     x, mask, bias = buffer[..., :width], mask[..., :width], bias[..., :width]
@@ -38,7 +39,7 @@ def test_in_place_on_a_slice(device, backend, width):
 def test_in_place_needs_no_temporary(device, monkeypatch):
     x, mask, bias = random_inputs(device)
     launches = []
-    monkeypatch.setattr(_launch, "forward", lambda *args: launches.append(args))
+    monkeypatch.setattr(launch, "forward", lambda *args: launches.append(args))
     fused_softmax(x, mask, bias, out=x)
     ((source, *_, target),) = launches
     assert source is x and target is x

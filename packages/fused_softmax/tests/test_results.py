@@ -5,12 +5,13 @@ import math
 import pytest
 import torch
 
-from fused_softmax import _tuning, fused_softmax, reference
+from fused_softmax import fused_softmax, reference
+from fused_softmax._softmax import tuning
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, scrambled, spread_out
 
 EAGER_TOLERANCE = {torch.float32: 1e-6, torch.float16: 2e-4, torch.bfloat16: 1e-3}
-STREAMED = _tuning.LONGEST_HELD_ROW + 1
+STREAMED = tuning.LONGEST_HELD_ROW + 1
 BOTH_KERNELS = pytest.mark.parametrize("width", [7, STREAMED])
 INF, NAN = math.inf, math.nan
 
@@ -343,7 +344,7 @@ def test_empty(device, shape):
 
 @pytest.mark.usefixtures("full_walks")
 @pytest.mark.parametrize(
-    "width", [row.widest for row in _tuning.PORTABLE] + [row.widest - 1 for row in _tuning.PORTABLE_UNALIGNED]
+    "width", [row.widest for row in tuning.PORTABLE] + [row.widest - 1 for row in tuning.PORTABLE_UNALIGNED]
 )
 def test_every_tile_row(device, width):
     shape = (1, 5, 1, 6, width) if width <= 1024 else (1, 2, 1, 1, width)
@@ -356,9 +357,9 @@ def test_odd_rows_of_three_to_seven_chunks(device, width):
 
 
 @pytest.mark.usefixtures("full_walks")
-@pytest.mark.parametrize("tiles", [_tuning.Tiles(8, "prefetched", 3), _tuning.Tiles(16, "plain", 3, warps=2)])
+@pytest.mark.parametrize("tiles", [tuning.Tiles(8, "prefetched", 3), tuning.Tiles(16, "plain", 3, warps=2)])
 def test_walks_of_unequal_length(device, monkeypatch, tiles):
-    monkeypatch.setattr(_tuning, "select_tiles", lambda *_: tiles)
+    monkeypatch.setattr(tuning, "select_tiles", lambda *_: tiles)
     x, mask, bias = alphafold_inputs(device, (2, 7, 1, 9, 144))
     mask[:, 4] = False
     assert_matches_reference(x, mask, bias, torch.randn(2, 7, 1, 1, 144, device=device))

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from fused_softmax import _launch
+from fused_softmax._softmax import launch
 from fused_softmax.integrations.transformers import patch_esmfold, unpatch_esmfold
 from kernel_shared import assert_close
 from kernel_shared.testing import peak_bytes
@@ -25,13 +25,13 @@ def unpatched_afterwards():
 @pytest.fixture
 def launches(monkeypatch):
     """For each launch of the forward kernel, whether it was in place."""
-    in_place, forward = [], _launch.forward
+    in_place, forward = [], launch.forward
 
     def recording(*arguments):
         in_place.append(arguments[0] is arguments[-1])
         forward(*arguments)
 
-    monkeypatch.setattr(_launch, "forward", recording)
+    monkeypatch.setattr(launch, "forward", recording)
     return in_place
 
 

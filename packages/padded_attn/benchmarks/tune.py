@@ -9,9 +9,9 @@ from workloads import Workload, forward, ours
 
 from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
-from padded_attn import _tuning
-from padded_attn._pipelines import Pipeline
-from padded_attn._tuning import Tiles
+from padded_attn._attention import tuning
+from padded_attn._attention.tuning import Tiles
+from padded_attn._common.attention.pipelines import Pipeline
 
 LONG_64, LONG_256 = workloads.HEAD_SIZES[0], workloads.HEAD_SIZES[-1]
 FORWARD_64: list[Tiles | Pipeline] = [
@@ -44,7 +44,7 @@ def cases() -> list[Case]:
     for kernel, shapes, rows in CANDIDATES:
         for workload in shapes:
             prepare = partial(partial(forward, ours) if kernel == "forward" else backward, workload)
-            result += sweep.candidates(f"{kernel}, {workload}", prepare, _tuning, f"select_{kernel}", rows)
+            result += sweep.candidates(f"{kernel}, {workload}", prepare, tuning, f"select_{kernel}", rows)
     return result
 
 

@@ -3,13 +3,14 @@ import torch
 
 from kernel_shared import assert_close
 from kernel_shared.testing import force_family, output_and_grads
-from padded_attn import _tuning, padded_attention, reference
+from padded_attn import padded_attention, reference
+from padded_attn._attention import tuning
 
 
 @pytest.fixture(params=["portable", "pipelined"])
 def kernels(request, device, monkeypatch):
     """Run the test with each family of kernels, and fail it unless that family, and no other, ran."""
-    launched = force_family(request.param, _tuning, device, monkeypatch)
+    launched = force_family(request.param, tuning, device, monkeypatch)
     yield request.param
     assert launched, f"no {request.param} kernel ran"
 

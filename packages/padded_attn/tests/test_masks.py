@@ -5,7 +5,8 @@ import torch
 
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads
-from padded_attn import _tuning, padded_attention, reference
+from padded_attn import padded_attention, reference
+from padded_attn._attention import tuning
 
 PATTERNS = {
     "right": [(0, 200)],
@@ -68,7 +69,7 @@ def test_one_query_after_left_padding(make_inputs, make_mask, check, keys):
 
 @pytest.mark.parametrize(("queries", "heads"), [(1, (6, 2)), (1, (2, 2)), (5, (2, 1))])
 def test_few_queries_with_the_keys_split(make_inputs, make_mask, monkeypatch, queries, heads):
-    monkeypatch.setattr(_tuning, "SPLIT_PROGRAMS_PER_MULTIPROCESSOR", 100)
+    monkeypatch.setattr(tuning, "SPLIT_PROGRAMS_PER_MULTIPROCESSOR", 100)
     inputs = make_inputs(4, 800, heads, queries=queries)
     mask = make_mask(800, [(70, 300), (330, 800)], [(798, 800)], [], [(0, 800)])
     options = {"query_mask": make_mask(queries, *[[(0, 5)]] * 3, []), "causal": True, "return_lse": True}

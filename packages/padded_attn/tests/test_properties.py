@@ -3,7 +3,7 @@
 import torch
 
 from kernel_shared.testing import prefer_family, runs_hopper_kernels
-from padded_attn import _tuning
+from padded_attn._attention import tuning
 
 SIZES = [(64, 64), (128, 128), (72, 72), (64, 128), (16, 40), (7, 7), (256, 256)]
 
@@ -20,7 +20,7 @@ def random_mask(draws, device, batch, length):
 
 def test_attention(draws, device, make_inputs, check, monkeypatch):
     if draws.form(False, True) and runs_hopper_kernels(device):
-        prefer_family("pipelined", _tuning, device, monkeypatch)
+        prefer_family("pipelined", tuning, device, monkeypatch)
     dtype, sizes = draws.form(torch.float16, torch.bfloat16, torch.bfloat16, torch.float32), draws.form(*SIZES)
     heads, longest = draws.form((1, 1), (2, 2), (3, 1), (4, 2)), 1500 if device.type == "cuda" else 270
     batch, keys = draws.integer(1, 3 if device.type == "cuda" else 2), draws.integer(1, longest)

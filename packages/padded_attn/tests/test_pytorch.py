@@ -11,7 +11,9 @@ from torch.utils.checkpoint import checkpoint
 import padded_attn
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits, output_and_grads
-from padded_attn import _ops, _shortcuts, padded_attention, reference
+from padded_attn import padded_attention, reference
+from padded_attn._attention import ops
+from padded_attn._common import launch_cache
 
 
 def train_step(attend, q, k, v, mask):
@@ -39,7 +41,7 @@ def test_repeated_calls_see_new_tensors_and_layouts(masked_inputs, mask_shape):
         expected = reference.padded_attention(*(x.double() for x in inputs), mask, return_lse=True)
         for got, wanted in zip(actual, expected, strict=True):
             assert_close(got, wanted)
-    assert len(_shortcuts.SHORTCUTS) == 2
+    assert len(launch_cache.SHORTCUTS) == 2
     assert padded_attention(inputs[0].requires_grad_(), *inputs[1:], mask.view(mask_shape), return_lse=True)[0].grad_fn
     with pytest.raises(TypeError, match="causal must be a bool"):
         padded_attention(inputs[0].detach(), *inputs[1:], mask.view(mask_shape), causal=0, return_lse=True)
@@ -51,7 +53,7 @@ def test_repeated_calls_see_each_option_change(masked_inputs):
     for options in changes * 2:
         expected = reference.padded_attention(q.double(), k.double(), v.double(), **options)
         assert_close(padded_attention(q, k, v, **options), expected, name=str(list(options)))
-    assert len(_shortcuts.SHORTCUTS) == len(changes)
+    assert len(launch_cache.SHORTCUTS) == len(changes)
     assert_same_bits(padded_attention(q, k, v, backend="reference"), reference.padded_attention(q, k, v))
 
 
@@ -64,7 +66,7 @@ def test_wrapped_keys_and_lazily_negated_values(masked_inputs):
 
 def test_opcheck(masked_inputs):
     *inputs, mask = masked_inputs(20)
-    results = torch.library.opcheck(_ops._forward_op, (*(x.requires_grad_() for x in inputs), mask, None, False, 0.1))
+    results = torch.library.opcheck(ops._forward_op, (*(x.requires_grad_() for x in inputs), mask, None, False, 0.1))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -92,7 +94,7 @@ def test_a_vendored_copy_runs_its_own_code(masked_inputs, tmp_path, monkeypatch)
     expected = padded_attention(*inputs)
     both = testing.compiled(lambda *x: (copy.padded_attention(*x), padded_attention(*x)))
     assert_same_bits(both(*inputs), (expected, expected))
-    launch = importlib.import_module(f"{copy.__name__}._launch")
+    launch = importlib.import_module(f"{copy.__name__}._attention.launch")
     stock = launch.forward
     monkeypatch.setattr(launch, "forward", lambda q, k, v, *others: stock(q, k, v * 0, *others))
     assert_same_bits(both(*inputs), (expected * 0, expected))

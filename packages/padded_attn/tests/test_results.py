@@ -8,7 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, scrambled, spread_out
-from padded_attn import _tuning, padded_attention, reference
+from padded_attn import padded_attention, reference
+from padded_attn._attention import tuning
 
 gpu = pytest.mark.gpu
 
@@ -72,13 +73,13 @@ def test_full_size(make_inputs, make_mask, check, heads, size, causal):
 
 
 TABLES = {
-    "pipelined": (_tuning.PIPELINED_FORWARD, _tuning.PIPELINED_GRAD_QUERIES, _tuning.PIPELINED_GRAD_KEYS),
-    "short": (_tuning.SHORT_FORWARD, _tuning.SHORT_GRAD_QUERIES, _tuning.SHORT_GRAD_KEYS),
-    "short text": ({64: _tuning.SHORT_TEXT, 128: _tuning.ONE_KEY_TILE}, _tuning.PORTABLE, _tuning.PORTABLE),
-    "hopper": (_tuning.HOPPER_FORWARD, _tuning.HOPPER_GRAD_QUERIES, _tuning.HOPPER_GRAD_KEYS),
-    "few queries": (_tuning.FEW_QUERIES, _tuning.PORTABLE, _tuning.PORTABLE),
-    "portable": (_tuning.PORTABLE,) * 3,
-    "float32": (_tuning.FLOAT32,) * 3,
+    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_GRAD_QUERIES, tuning.PIPELINED_GRAD_KEYS),
+    "short": (tuning.SHORT_FORWARD, tuning.SHORT_GRAD_QUERIES, tuning.SHORT_GRAD_KEYS),
+    "short text": ({64: tuning.SHORT_TEXT, 128: tuning.ONE_KEY_TILE}, tuning.PORTABLE, tuning.PORTABLE),
+    "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_GRAD_QUERIES, tuning.HOPPER_GRAD_KEYS),
+    "few queries": (tuning.FEW_QUERIES, tuning.PORTABLE, tuning.PORTABLE),
+    "portable": (tuning.PORTABLE,) * 3,
+    "float32": (tuning.FLOAT32,) * 3,
 }
 
 
@@ -92,7 +93,7 @@ def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, laun
         pytest.skip("these rows need a Hopper GPU")
     for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
         if width in table:
-            monkeypatch.setattr(_tuning, f"select_{selector}", lambda *_, table=table: table[width])
+            monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     mask = make_mask(keys, [(0, 20), (100, keys)])
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), mask, query_mask=mask, causal=True)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from kernel_shared import assert_close
-from padded_attn import _ops
+from padded_attn._attention import ops
 from padded_attn.integrations.transformers import register
 
 transformers = pytest.importorskip("transformers")
@@ -23,8 +23,8 @@ def _registered():
 @pytest.fixture
 def compare(monkeypatch):
     """Run `call(model)`, which returns a dict of tensors, with both implementations."""
-    launches, attend = [], _ops.attend
-    monkeypatch.setattr(_ops, "attend", lambda *arguments: launches.append(1) or attend(*arguments))
+    launches, attend = [], ops.attend
+    monkeypatch.setattr(ops, "attend", lambda *arguments: launches.append(1) or attend(*arguments))
 
     def run(model, call):
         model.set_attn_implementation("sdpa")

@@ -6,8 +6,8 @@ from functools import partial
 from workloads import LARGE, NORM, NORM_BACKWARD, PARTIAL, POSITIONS, Workload, ours
 
 from kernel_shared import sweep
-from rotary import _tuning
-from rotary._tuning import BackwardTiles, Tiles
+from rotary._rotate import tuning
+from rotary._rotate.tuning import BackwardTiles, Tiles
 
 WHOLE = [Tiles(2048, 4, 2), Tiles(2048, 4, 4), Tiles(4096, 8, 4), Tiles(8192, 8, 4), Tiles(8192, 8, 8)]
 WITH_REST = [Tiles(4096, 8, 4), Tiles(4096, 8, 2), Tiles(2048, 8, 1), Tiles(8192, 32, 4), Tiles(16384, 8, 4)]
@@ -29,6 +29,6 @@ if __name__ == "__main__":
         [
             case
             for each, selector, rows in SWEEPS
-            for case in sweep.candidates(str(each), partial(ours, each), _tuning, selector, rows)
+            for case in sweep.candidates(str(each), partial(ours, each), tuning, selector, rows)
         ]
     )

@@ -6,7 +6,8 @@ from torch.nn.functional import rms_norm
 
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits, output_and_grads, scrambled, spread_out
-from rotary import _tuning, reference, rms_norm_rotary
+from rotary import reference, rms_norm_rotary
+from rotary._rotate import tuning
 
 
 def random_inputs(device, lead=(2, 5), heads=(4, 2), size=32, width=32, dtype=torch.bfloat16):
@@ -97,13 +98,13 @@ def test_repeated_inference(device, with_keys):
 @pytest.mark.parametrize(
     ("tiles", "backward"),
     [
-        (_tuning.HOPPER["norm"], _tuning.HOPPER_BACKWARD),
-        (_tuning.PORTABLE, _tuning.PORTABLE_BACKWARD),
+        (tuning.HOPPER["norm"], tuning.HOPPER_BACKWARD),
+        (tuning.PORTABLE, tuning.PORTABLE_BACKWARD),
     ],
 )
 def test_every_tile_row(device, monkeypatch, tiles, backward):
-    monkeypatch.setattr(_tuning, "select_tiles", lambda *_: tiles)
-    monkeypatch.setattr(_tuning, "select_backward", lambda _: backward)
+    monkeypatch.setattr(tuning, "select_tiles", lambda *_: tiles)
+    monkeypatch.setattr(tuning, "select_backward", lambda _: backward)
     check(random_inputs(device, (2, 19), (7, 1), 128, 128))
 
 

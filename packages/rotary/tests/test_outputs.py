@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from kernel_shared.testing import assert_same_bits, output_and_grads
-from rotary import _launch, apply_rotary_pos_emb, reference
+from rotary import apply_rotary_pos_emb, reference
+from rotary._rotate import launch as rotate_launch
 
 
 @pytest.fixture
@@ -34,8 +35,8 @@ def test_fused_projection_is_rotated_where_it_lies(device, tables, monkeypatch):
     qkv = torch.randn(2, 5, 8, 64, device=device)
     q, k, v = qkv.split([4, 2, 2], -2)
     expected = torch.cat((*reference.apply_rotary_pos_emb(q, k, *tables), v), -2)
-    launches, launch = [], _launch.rotate
-    monkeypatch.setattr(_launch, "rotate", lambda *args: (launches.append(args), launch(*args)))
+    launches, launch = [], rotate_launch.rotate
+    monkeypatch.setattr(rotate_launch, "rotate", lambda *args: (launches.append(args), launch(*args)))
     apply_rotary_pos_emb(q, k, *tables, q, k)
     assert_same_bits(qkv, expected)
     ((_, _, q_out, k_out, *_),) = launches

@@ -9,7 +9,8 @@ from torch.utils.checkpoint import checkpoint
 import rotary
 from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits, output_and_grads
-from rotary import _ops, apply_rotary_pos_emb, reference
+from rotary import apply_rotary_pos_emb, reference
+from rotary._rotate import ops
 
 
 def random_inputs(device, tokens=5):
@@ -66,7 +67,7 @@ def test_reruns_give_the_same_bits(device):
 def test_opcheck(device):
     q, k, cos, sin = random_inputs(device)
     results = torch.library.opcheck(
-        _ops._rotate_op, (q.requires_grad_(), k.requires_grad_(), cos, sin, None, *[False] * 4)
+        ops._rotate_op, (q.requires_grad_(), k.requires_grad_(), cos, sin, None, *[False] * 4)
     )
     assert set(results.values()) == {"SUCCESS"}
 
@@ -89,7 +90,7 @@ def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
     expected = reference.apply_rotary_pos_emb(*inputs)
     both = testing.compiled(lambda *args: (copy.apply_rotary_pos_emb(*args), apply_rotary_pos_emb(*args)))
     assert_same_bits(both(*inputs), (expected, expected))
-    launch = importlib.import_module(f"{copy.__name__}._launch")
+    launch = importlib.import_module(f"{copy.__name__}._rotate.launch")
 
     def write_zeros(q, k, q_out, k_out, *_, **__):
         q_out.zero_()

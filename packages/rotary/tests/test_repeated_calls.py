@@ -5,7 +5,8 @@ import torch
 
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits
-from rotary import _checks, apply_rotary_pos_emb, reference, rms_norm_rotary, rotary_embedding
+from rotary import apply_rotary_pos_emb, reference, rms_norm_rotary, rotary_embedding
+from rotary._rotate import checks
 
 
 @pytest.fixture
@@ -26,7 +27,7 @@ def test_the_second_call_skips_the_checks(device, tables, monkeypatch, in_place,
     for q, k in (first, second):
         k = k if with_keys else None
         result = apply_rotary_pos_emb(q, k, *tables, *((q, k) if in_place else ()))
-        monkeypatch.setattr(_checks, "check_rotation", None)
+        monkeypatch.setattr(checks, "check_rotation", None)
     assert_same_bits(result, expected)
 
 

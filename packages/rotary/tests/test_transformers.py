@@ -9,7 +9,7 @@ import torch
 
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits
-from rotary._shortcuts import Launch
+from rotary._common.launch_cache import Launch
 from rotary.integrations.transformers import patch
 
 transformers = pytest.importorskip("transformers")

@@ -1,7 +1,7 @@
 """What the kernel packages' tests and benchmarks have in common. Importing it does not import Triton."""
 
 from .accuracy import assert_close
-from .copied._device import DeviceInfo, device_info
+from .copied.device import DeviceInfo, device_info
 from .timing import gpu_ms, host_us
 
 __all__ = ["DeviceInfo", "assert_close", "device_info", "gpu_ms", "host_us"]

@@ -18,7 +18,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from .barriers import unused_barriers
-from .copied._device import DeviceInfo
+from .copied.device import DeviceInfo
 from .sass import matmuls_with_unset_descriptors
 from .testing import forget_shortcuts
 
@@ -86,7 +86,9 @@ def _check_barriers(*, metadata_group: dict[str, str], **_: object) -> None:
 @contextlib.contextmanager
 def compiling_for(gpu: str, package: ModuleType) -> Iterator[list[Usage]]:
     """Make `package`'s calls compile for `gpu`, a key of `GPUS`. Yields a list that gains each new kernel variant."""
-    device, dispatch = (importlib.import_module(f"{package.__name__}.{name}") for name in ("_device", "_dispatch"))
+    device, dispatch = (
+        importlib.import_module(f"{package.__name__}._common.{name}") for name in ("device", "dispatch")
+    )
     driver = _AbsentGpu(gpu)
     # The driver stays active afterwards, because Triton asks it to unload kernels when they are collected.
     triton.runtime.driver.set_active(driver)

@@ -17,7 +17,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from .copied._device import DeviceInfo, device_info
+from .copied.device import DeviceInfo, device_info
 
 _ATTENTION_KERNELS = ("forward_kernel", "grad_queries_kernel", "grad_keys_kernel")
 
@@ -25,7 +25,7 @@ _ATTENTION_KERNELS = ("forward_kernel", "grad_queries_kernel", "grad_keys_kernel
 def forget_shortcuts() -> None:
     """Make every imported package consult its tile tables again."""
     for name, module in list(sys.modules.items()):
-        if name.endswith("._shortcuts") and hasattr(module, "SHORTCUTS"):
+        if name.endswith("._common.launch_cache") and hasattr(module, "SHORTCUTS"):
             module.SHORTCUTS.clear()
 
 
@@ -39,7 +39,9 @@ def prefer_family(family: str, tuning: ModuleType, device: torch.device, monkeyp
     monkeypatch.setattr(tuning, "SHORTEST_PIPELINED", 0 if family == "pipelined" else math.inf)
     if family == "pipelined" and device.type == "cpu":
         hopper = DeviceInfo("nvidia", (9, 0), shared_memory=0, multiprocessors=2)
-        monkeypatch.setattr(f"{tuning.__package__}._pipelines.device_info", lambda _: hopper)
+        monkeypatch.setattr(
+            f"{tuning.__name__.partition('.')[0]}._common.attention.pipelines.device_info", lambda _: hopper
+        )
     elif family == "pipelined" and not device_info(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
 

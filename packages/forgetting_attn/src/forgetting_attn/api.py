@@ -2,10 +2,14 @@
 
 from torch import Tensor
 
-from . import _checks, _ops, _ops_decode, _pruned_share, reference
-from ._arguments import KERNEL_FLOATS, check_tensor
-from ._dispatch import Backend, uses_triton
-from ._heads import autocast, resolve_scale
+from . import reference
+from ._attention import checks
+from ._attention import ops as attention_ops
+from ._attention import pruned_share as attention_pruned_share
+from ._common.arguments import KERNEL_FLOATS, check_tensor
+from ._common.attention.heads import autocast, resolve_scale
+from ._common.dispatch import Backend, uses_triton
+from ._decode import ops as decode_ops
 
 
 def parallel_forgetting_attn(
@@ -42,11 +46,11 @@ def parallel_forgetting_attn(
         `[B, Tq, HQ, V]` in q's dtype. Gradients flow to q, k, v and g.
     """
     q, k, v = autocast(q, k, v)
-    _checks.check_attention(q, k, v, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
+    checks.check_attention(q, k, v, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
     if not uses_triton(backend, q.device):
         return reference.parallel_forgetting_attn(q, k, v, g, scale, window_size, cu_seqlens, seq_start=seq_start)
     check_tensor("q", q, KERNEL_FLOATS)
-    return _ops.attend(q, k, v, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol)
+    return attention_ops.attend(q, k, v, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol)
 
 
 def forgetting_attn_decode(
@@ -80,11 +84,11 @@ def forgetting_attn_decode(
     """
     q, k_cache, v_cache = autocast(q, k_cache, v_cache)
     tensors = (q, k_cache, v_cache, g_cache, cache_seqlens)
-    _checks.check_decode(*tensors, scale, window_size, seq_start)
+    checks.check_decode(*tensors, scale, window_size, seq_start)
     if not uses_triton(backend, q.device):
         return reference.forgetting_attn_decode(*tensors, scale, window_size=window_size, seq_start=seq_start)
     check_tensor("q", q, KERNEL_FLOATS)
-    return _ops_decode.decode(*tensors, seq_start, resolve_scale(scale, q), window_size)
+    return decode_ops.decode(*tensors, seq_start, resolve_scale(scale, q), window_size)
 
 
 def pruned_share(
@@ -107,8 +111,10 @@ def pruned_share(
         float32 `[B, HQ]`, from 0 to 1.
     """
     q, k = autocast(q, k)
-    _checks.check_attention(q, k, k, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
+    checks.check_attention(q, k, k, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
     if not uses_triton(backend, q.device):
         return reference.pruned_share(q, k, g, scale, window_size, cu_seqlens, seq_start=seq_start, prune_tol=prune_tol)
     check_tensor("q", q, KERNEL_FLOATS)
-    return _pruned_share.pruned_share(q, k, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol)
+    return attention_pruned_share.pruned_share(
+        q, k, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol
+    )

@@ -4,9 +4,10 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from . import _checks, _ops, reference
-from ._dispatch import Backend, uses_triton
-from ._shortcuts import SHORTCUTS, shortcut_key
+from . import reference
+from ._common.dispatch import Backend, uses_triton
+from ._common.launch_cache import SHORTCUTS, shortcut_key
+from ._score import checks, ops
 
 
 @overload
@@ -130,12 +131,12 @@ def fp8_index(
         return_row_k_seqlens,
         trim_causal_tail,
     )
-    _checks.check_scoring(*tensors, *options)
+    checks.check_scoring(*tensors, *options)
     if not uses_triton(backend, q.device):
         return reference.fp8_index(*tensors, *options)
-    width = _checks.score_width(max_k_seqlen, k_cache, block_offset)
-    _checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
-    scores, row_k_seqlens = _ops.score(
+    width = checks.score_width(max_k_seqlen, k_cache, block_offset)
+    checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
+    scores, row_k_seqlens = ops.score(
         *tensors, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, trim_causal_tail, key=key
     )
     return (scores, row_k_seqlens) if return_row_k_seqlens else scores

@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
-from . import _checks, _ops_quantize, _packed, reference
-from ._dispatch import Backend, uses_triton
+from . import reference
+from ._cache import ops, packed
+from ._common.dispatch import Backend, uses_triton
+from ._score import checks
 
 
 def quantize(x: Tensor, *, ue8m0: bool = False, backend: Backend = None) -> tuple[Tensor, Tensor]:
@@ -20,11 +22,11 @@ def quantize(x: Tensor, *, ue8m0: bool = False, backend: Backend = None) -> tupl
     Returns:
         The values, `float8_e4m3fn` `[..., D]`, and the scales, float32 `[...]`. Neither carries a gradient.
     """
-    _checks.check_quantize(x, ue8m0)
+    checks.check_quantize(x, ue8m0)
     if not uses_triton(backend, x.device):
         return reference.quantize(x, ue8m0=ue8m0)
-    _checks.check_quantizer_limits("x", x)
-    return _ops_quantize.quantize(x.detach(), ue8m0)
+    checks.check_quantizer_limits("x", x)
+    return ops.quantize(x.detach(), ue8m0)
 
 
 def write_cache(
@@ -48,11 +50,11 @@ def write_cache(
         ue8m0: Whether to round each scale up to a power of two.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
     """
-    _checks.check_write_cache(k, *_packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
+    checks.check_write_cache(k, *packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
     if not uses_triton(backend, k.device):
         return reference.write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0=ue8m0)
-    _checks.check_quantizer_limits("k", k)
-    return _ops_quantize.write_cache(k.detach(), k_cache, k_s_cache, slot_mapping, ue8m0)
+    checks.check_quantizer_limits("k", k)
+    return ops.write_cache(k.detach(), k_cache, k_s_cache, slot_mapping, ue8m0)
 
 
 def split_packed_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,4 +67,4 @@ def split_packed_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         The keys, `float8_e4m3fn` `[pages, P, D]`, and the scales, float32 `[pages, P]`.
     """
-    return _packed.split(cache)
+    return packed.split(cache)

@@ -2,8 +2,10 @@
 
 from torch import Tensor
 
-from . import _checks, _ops_topk, reference
-from ._dispatch import Backend, needs_grad, uses_triton
+from . import reference
+from ._common.dispatch import Backend, needs_grad, uses_triton
+from ._score import checks
+from ._topk import ops
 
 
 def topk(
@@ -25,11 +27,11 @@ def topk(
     Returns:
         The columns, int32 `[M, k]`.
     """
-    _checks.check_topk(scores, k, lengths, out)
+    checks.check_topk(scores, k, lengths, out)
     if not uses_triton(backend, scores.device):
         return reference.topk(scores, k, lengths, out=out)
-    _checks.check_topk_limits(scores, k)
-    return _ops_topk.topk(scores.detach(), k, lengths, out)
+    checks.check_topk_limits(scores, k)
+    return ops.topk(scores.detach(), k, lengths, out)
 
 
 def fp8_index_topk(
@@ -64,8 +66,8 @@ def fp8_index_topk(
         Each row's keys, counted within its request and padded with -1: int32 `[M, k]`.
     """
     tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    _checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
-    _checks.check_selection(k, workspace_bytes, skip_short_rows)
+    checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
+    checks.check_selection(k, workspace_bytes, skip_short_rows)
     if not uses_triton(backend, q.device):
         return reference.fp8_index_topk(
             *tensors,
@@ -78,12 +80,12 @@ def fp8_index_topk(
             workspace_bytes=workspace_bytes,
             skip_short_rows=skip_short_rows,
         )
-    width = _checks.score_width(max_k_seqlen, k_cache, block_offset)
+    width = checks.score_width(max_k_seqlen, k_cache, block_offset)
     if needs_grad(q, q_s, k_cache, k_s_cache):  # Indices have no gradient, so nothing is lost.
         q, q_s, k_cache, k_s_cache = q.detach(), q_s.detach(), k_cache.detach(), k_s_cache.detach()
-    _checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
-    _checks.check_at_most_columns("k", k)
+    checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
+    checks.check_at_most_columns("k", k)
     others = (q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    return _ops_topk.score_and_select(
+    return ops.score_and_select(
         q, k, *others, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, workspace_bytes, skip_short_rows
     )

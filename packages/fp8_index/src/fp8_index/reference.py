@@ -6,7 +6,8 @@ from typing import Literal, overload
 import torch
 from torch import Tensor
 
-from . import _checks, _packed
+from ._cache import packed
+from ._score import checks
 
 __all__ = ["fp8_index", "fp8_index_topk", "quantize", "topk", "write_cache"]
 
@@ -78,16 +79,16 @@ def fp8_index(
         return_row_k_seqlens,
         trim_causal_tail,
     )
-    _checks.check_scoring(*tensors, *options)
+    checks.check_scoring(*tensors, *options)
     request, seen = _requests_and_counts(q.shape[0], cu_seqlen_q, k_seqlens, causal, raw_k_seqlens, compress_ratio)
-    width = _checks.score_width(max_k_seqlen, k_cache, block_offset)
+    width = checks.score_width(max_k_seqlen, k_cache, block_offset)
     scores = _score(q, q_s, k_cache, k_s_cache, block_offset, request, seen, width)
     return (scores, seen.int()) if return_row_k_seqlens else scores
 
 
 def topk(scores: Tensor, k: int, lengths: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """See `topk` in the package."""
-    _checks.check_topk(scores, k, lengths, out)
+    checks.check_topk(scores, k, lengths, out)
     width = scores.shape[1]
     eligible = scores > -torch.inf
     if lengths is not None:
@@ -119,11 +120,11 @@ def fp8_index_topk(
 ) -> Tensor:
     """See `fp8_index_topk` in the package. Here `workspace_bytes` bounds the scores, but not their sorting."""
     tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    _checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
-    _checks.check_selection(k, workspace_bytes, skip_short_rows)
-    rows, width = q.shape[0], _checks.score_width(max_k_seqlen, k_cache, block_offset)
+    checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
+    checks.check_selection(k, workspace_bytes, skip_short_rows)
+    rows, width = q.shape[0], checks.score_width(max_k_seqlen, k_cache, block_offset)
     row_bytes = max(width * _score_dtype(q, q_s).itemsize, 1)
-    _checks.check_workspace(workspace_bytes, row_bytes)
+    checks.check_workspace(workspace_bytes, row_bytes)
     request, seen = _requests_and_counts(rows, cu_seqlen_q, k_seqlens, causal, raw_k_seqlens, compress_ratio)
     seen = seen.clamp(max=width)
     out = seen.new_empty((rows, k), dtype=torch.int32)
@@ -141,7 +142,7 @@ def fp8_index_topk(
 
 def quantize(x: Tensor, *, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     """See `quantize` in the package. The arithmetic is float32's, whatever the input."""
-    _checks.check_quantize(x, ue8m0)
+    checks.check_quantize(x, ue8m0)
     x = x.detach().float()
     amax = x.abs().amax(-1).clamp(min=1e-4)
     # Given a plain number, a GPU would multiply by its rounded reciprocal.
@@ -156,8 +157,8 @@ def write_cache(
     k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, *, ue8m0: bool = False
 ) -> None:
     """See `write_cache` in the package."""
-    k_cache, k_s_cache = _packed.keys_and_scales(k_cache, k_s_cache)
-    _checks.check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+    k_cache, k_s_cache = packed.keys_and_scales(k_cache, k_s_cache)
+    checks.check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
     if k.shape[0] == 0 or k_s_cache.numel() == 0:
         return
     values, scales = quantize(k, ue8m0=ue8m0)

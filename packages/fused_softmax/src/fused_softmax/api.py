@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from . import _checks, _ops, reference
-from ._dispatch import Backend, uses_triton
-from ._shortcuts import SHORTCUTS, shortcut_key
+from . import reference
+from ._common.dispatch import Backend, uses_triton
+from ._common.launch_cache import SHORTCUTS, shortcut_key
+from ._softmax import checks, ops
 
 
 def fused_softmax(
@@ -44,7 +45,7 @@ def fused_softmax(
     if key is not None and (shortcut := SHORTCUTS.get(key)):
         return shortcut(*tensors)
 
-    if not uses_triton(backend, _checks.device_of(input)):
+    if not uses_triton(backend, checks.device_of(input)):
         return reference.fused_softmax(input, mask, bias, scale=scale, out=out)
-    mask, biases = _checks.checked_operands(input, mask, bias, scale, out, for_kernel=True)
-    return _ops.softmax(input, mask, biases, float(scale), out, key)
+    mask, biases = checks.checked_operands(input, mask, bias, scale, out, for_kernel=True)
+    return ops.softmax(input, mask, biases, float(scale), out, key)

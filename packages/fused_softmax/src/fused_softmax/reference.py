@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import _checks
+from ._softmax import checks
 
 __all__ = ["fused_softmax"]
 
@@ -19,7 +19,7 @@ def fused_softmax(
     out: Tensor | None = None,
 ) -> Tensor:
     """See `fused_softmax` in the package."""
-    mask, biases = _checks.checked_operands(input, mask, bias, scale, out, for_kernel=False)
+    mask, biases = checks.checked_operands(input, mask, bias, scale, out, for_kernel=False)
     logits = _logits(input, biases, scale)
     if mask is None:
         weights = logits.softmax(-1)

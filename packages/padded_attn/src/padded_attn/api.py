@@ -4,11 +4,12 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from . import _checks, _ops, reference
-from ._arguments import KERNEL_FLOATS, check_tensor
-from ._dispatch import Backend, uses_triton
-from ._heads import autocast, resolve_scale
-from ._shortcuts import SHORTCUTS, shortcut_key
+from . import reference
+from ._attention import checks, ops
+from ._common.arguments import KERNEL_FLOATS, check_tensor
+from ._common.attention.heads import autocast, resolve_scale
+from ._common.dispatch import Backend, uses_triton
+from ._common.launch_cache import SHORTCUTS, shortcut_key
 
 
 @overload
@@ -77,11 +78,11 @@ def padded_attention(
         return (out, lse) if return_lse else out
 
     q, k, v = autocast(q, k, v)
-    key_mask = _checks.checked_key_mask(q, k, v, key_mask, query_mask, causal, scale, return_lse)
+    key_mask = checks.checked_key_mask(q, k, v, key_mask, query_mask, causal, scale, return_lse)
     if not uses_triton(backend, q.device):
         return reference.padded_attention(
             q, k, v, key_mask, query_mask=query_mask, causal=causal, scale=scale, return_lse=return_lse
         )
     check_tensor("q", q, KERNEL_FLOATS)
-    out, lse = _ops.attend(q, k, v, key_mask, query_mask, causal, resolve_scale(scale, q), key)
+    out, lse = ops.attend(q, k, v, key_mask, query_mask, causal, resolve_scale(scale, q), key)
     return (out, lse) if return_lse else out

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from ._arguments import check_flag, check_int, check_number, check_shape, check_tensor
+from ._common.arguments import check_flag, check_int, check_number, check_shape, check_tensor
 from .api import padded_attention
 
 

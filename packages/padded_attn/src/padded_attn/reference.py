@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from . import _checks
-from ._heads import autocast, resolve_scale, without_autocast
+from ._attention import checks
+from ._common.attention.heads import autocast, resolve_scale, without_autocast
 
 __all__ = ["padded_attention"]
 
@@ -22,7 +22,7 @@ def padded_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """See `padded_attention` in the package."""
     q, k, v = autocast(q, k, v)
-    key_mask = _checks.checked_key_mask(q, k, v, key_mask, query_mask, causal, scale, return_lse)
+    key_mask = checks.checked_key_mask(q, k, v, key_mask, query_mask, causal, scale, return_lse)
     queries, keys = q.shape[1], k.shape[1]
     visible = torch.ones(1, queries, keys, dtype=torch.bool, device=q.device)
     if causal:

@@ -4,10 +4,13 @@ from typing import overload
 
 from torch import Tensor
 
-from . import _checks, _ops, _ops_norm, reference
-from ._dispatch import Backend, uses_triton
-from ._form import Form
-from ._shortcuts import SHORTCUTS, shortcut_key
+from . import reference
+from ._common.dispatch import Backend, uses_triton
+from ._common.launch_cache import SHORTCUTS, shortcut_key
+from ._norm import ops as norm_ops
+from ._rotate import checks
+from ._rotate import ops as rotate_ops
+from ._rotate.form import Form
 
 
 @overload
@@ -70,12 +73,12 @@ def apply_rotary_pos_emb(
     ):
         return result
 
-    _checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
+    checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
     if not uses_triton(backend, q.device):
         return reference.apply_rotary_pos_emb(q, k, cos, sin, q_embed, k_embed, complex_mode)
-    _checks.check_kernel_limits(q, cos, sin)
-    cos, sin = _checks.as_batched(cos, q), _checks.as_batched(sin, q)
-    return _ops.rotate(q, k, cos, sin, None, q_embed, k_embed, Form(complex_mode, per_pair=complex_mode), key)
+    checks.check_kernel_limits(q, cos, sin)
+    cos, sin = checks.as_batched(cos, q), checks.as_batched(sin, q)
+    return rotate_ops.rotate(q, k, cos, sin, None, q_embed, k_embed, Form(complex_mode, per_pair=complex_mode), key)
 
 
 def rotary_embedding(
@@ -105,13 +108,13 @@ def rotary_embedding(
     if shortcut and shortcut(query, key, cos_sin_cache, cos_sin_cache, positions, query, key):
         return
 
-    q, k = _checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
+    q, k = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
     if not uses_triton(backend, query.device):
         reference.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
         return
-    _checks.check_cache_kernel_limits(query, cos_sin_cache)
+    checks.check_cache_kernel_limits(query, cos_sin_cache)
     positions = positions[None] if positions.ndim == 1 else positions
-    _ops.rotate_by_position(q, k, cos_sin_cache[None], positions, not is_neox, layout)
+    rotate_ops.rotate_by_position(q, k, cos_sin_cache[None], positions, not is_neox, layout)
 
 
 @overload
@@ -168,9 +171,9 @@ def rms_norm_rotary(
     if key is not None and (shortcut := SHORTCUTS.get(key)):
         return shortcut(q, k, q_weight, k_weight, cos, sin)
 
-    _checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
+    checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
     if not uses_triton(backend, q.device):
         return reference.rms_norm_rotary(q, k, q_weight, k_weight, cos, sin, eps, complex_mode=complex_mode)
-    _checks.check_norm_kernel_limits(q, q_weight, k_weight, cos, sin)
-    cos, sin = _checks.as_batched(cos, q), _checks.as_batched(sin, q)
-    return _ops_norm.norm_and_rotate(q, k, q_weight, k_weight, cos, sin, complex_mode, eps, key)
+    checks.check_norm_kernel_limits(q, q_weight, k_weight, cos, sin)
+    cos, sin = checks.as_batched(cos, q), checks.as_batched(sin, q)
+    return norm_ops.norm_and_rotate(q, k, q_weight, k_weight, cos, sin, complex_mode, eps, key)

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from . import _checks
-from ._form import Form
-from ._formula import rotate
+from ._rotate import checks
+from ._rotate.form import Form
+from ._rotate.formula import rotate
 
 __all__ = ["apply_rotary_pos_emb", "rms_norm_rotary", "rotary_embedding"]
 
@@ -20,8 +20,8 @@ def apply_rotary_pos_emb(
     complex_mode: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """See `apply_rotary_pos_emb` in the package. Here the tables get gradients too."""
-    _checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
-    cos, sin = (_checks.as_batched(table, q).unsqueeze(-2) for table in (cos, sin))
+    checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
+    cos, sin = (checks.as_batched(table, q).unsqueeze(-2) for table in (cos, sin))
     if q.ndim == 3:
         cos, sin = cos[0], sin[0]
     form = Form(interleaved=complex_mode, per_pair=complex_mode)
@@ -39,7 +39,7 @@ def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> None:
     """See `rotary_embedding` in the package. Here the cache gets a gradient too."""
-    q, k = _checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
+    q, k = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
     if cos_sin_cache.numel() == 0:
         return
     known = (positions >= 0) & (positions < cos_sin_cache.shape[0])
@@ -64,7 +64,7 @@ def rms_norm_rotary(
     complex_mode: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """See `rms_norm_rotary` in the package. Here the tables get gradients too."""
-    _checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
+    checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
 
     def norm_and_rotate(x: Tensor, weight: Tensor) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))

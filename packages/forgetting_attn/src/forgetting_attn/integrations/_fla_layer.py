@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from .._arguments import check_shape, check_tensor
-from .._dispatch import needs_grad
+from .._common.arguments import check_shape, check_tensor
+from .._common.dispatch import needs_grad
 from ..api import forgetting_attn_decode, parallel_forgetting_attn
 
 

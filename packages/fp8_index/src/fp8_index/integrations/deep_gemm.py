@@ -6,9 +6,10 @@ Sizes, strides and bad values are as for `fp8_index`. Every function but the met
 import torch
 from torch import Tensor
 
-from .. import _checks, _ops, reference
-from .._arguments import INDICES, check_flag, check_int, check_shape, check_tensor
-from .._dispatch import Backend, uses_triton
+from .. import reference
+from .._common.arguments import INDICES, check_flag, check_int, check_shape, check_tensor
+from .._common.dispatch import Backend, uses_triton
+from .._score import checks, ops
 from ..api_cache import split_packed_cache
 
 __all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
@@ -58,9 +59,9 @@ def fp8_mqa_logits(
         page = boundaries[:1]
         scores = reference.fp8_index(q, weights, k[None], k_s[None], boundaries, page + keys, page[None])
         return _within(scores, starts[:, None], ends)
-    _checks.check_scorer_limits(q, weights, k, k_s)
-    _checks.check_at_most_columns("the number of keys", keys)
-    return _ops.score_flat(q, weights, k, k_s, starts, ends, clean_logits)
+    checks.check_scorer_limits(q, weights, k, k_s)
+    checks.check_at_most_columns("the number of keys", keys)
+    return ops.score_flat(q, weights, k, k_s, starts, ends, clean_logits)
 
 
 def fp8_paged_mqa_logits(
@@ -120,9 +121,9 @@ def fp8_paged_mqa_logits(
         tensors = (q, weights, k_cache, k_s_cache, boundaries, k_seqlens, block_table)
         scores = reference.fp8_index(*tensors, max_k_seqlen=max_len, causal=ends is None)
         return _within(scores, 0, ends)
-    _checks.check_at_most_columns("max_len", max_len)
-    _checks.check_kernel_limits(q, weights, k_cache, k_s_cache, max_len)
-    return _ops.score_uniform(q, weights, k_cache, k_s_cache, k_seqlens, block_table, ends, max_len, clean_logits)
+    checks.check_at_most_columns("max_len", max_len)
+    checks.check_kernel_limits(q, weights, k_cache, k_s_cache, max_len)
+    return ops.score_uniform(q, weights, k_cache, k_s_cache, k_seqlens, block_table, ends, max_len, clean_logits)
 
 
 def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: int) -> Tensor:

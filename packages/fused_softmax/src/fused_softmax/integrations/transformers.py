@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch import needs_grad
+from .._common.dispatch import needs_grad
 from ..api import fused_softmax
 
 __all__ = ["patch_esmfold", "unpatch_esmfold"]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._arguments import check_tensor
+from .._common.arguments import check_tensor
 
 
 def as_key_mask(name: str, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:

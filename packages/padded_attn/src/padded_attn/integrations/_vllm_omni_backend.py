@@ -4,7 +4,7 @@ from typing import Any
 
 from vllm_omni.diffusion.attention.backends.abstract import AttentionBackend, AttentionImpl, AttentionMetadata
 
-from .._heads import LARGEST_HEAD_SIZE
+from .._common.attention.heads import LARGEST_HEAD_SIZE
 from .vllm_omni import PaddedAttentionImpl
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._arguments import check_int
+from .._common.arguments import check_int
 from ..api import padded_attention
 from ..backends import _Impl
 from ._sdpa_conventions import as_key_mask

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._form import Form
-from .._formula import rotate
+from .._rotate.form import Form
+from .._rotate.formula import rotate
 
 DTYPE_PAIRS = (
     (torch.float32, torch.float32),

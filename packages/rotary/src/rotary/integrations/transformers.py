@@ -11,9 +11,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from .. import _ops
-from .._dispatch import needs_grad, uses_triton
-from .._shortcuts import SHORTCUTS, shortcut_key
+from .._common.dispatch import needs_grad, uses_triton
+from .._common.launch_cache import SHORTCUTS, shortcut_key
+from .._rotate import ops
 from ._probe import DTYPE_PAIRS, Call, Convention, identify, takes_fewer_queries
 from ._sites import Site, evaluate, find_sites
 
@@ -140,7 +140,7 @@ class _Rotation:
         if key is not None and (shortcut := SHORTCUTS.get(key)):
             results = shortcut(q, k, cos, sin, None, None, None)
         else:
-            results = _ops.rotate(q, k, cos, sin, None, None, None, form, key)
+            results = ops.rotate(q, k, cos, sin, None, None, None, form, key)
         return results[0].transpose(head_axis, 2), results[1].transpose(head_axis, 2)
 
     def _was_probed(self, head_axis: int, *tensors: Any) -> bool:

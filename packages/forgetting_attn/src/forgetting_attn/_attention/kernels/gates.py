@@ -1,0 +1,168 @@
+"""The running sums of the gates, and the gates' gradient. One program owns one slot of BLOCK_HEADS heads."""
+
+import triton
+import triton.language as tl
+
+from ..._common.attention.tiles import LOG2_E
+from .blocks import (
+    BALANCE,
+    BLOCK,
+    FIRST_KEY_BLOCK,
+    KEY_MASS,
+    LAST_QUERY_BLOCK,
+    PREFIX,
+    PREFIX_LOW,
+    ROW_FIELDS,
+    SUFFIX,
+    SUM_FIELDS,
+    SUMMARY_FIELDS,
+    TOTAL,
+    field,
+    load_block,
+    plan_entry,
+    sequence_fields,
+)
+
+# Lower gates are raised to this, which keeps every sum finite. Its exponential is zero whatever logit is added, up to
+# a million, where float32 has long stopped telling logits apart.
+GATE_FLOOR = tl.constexpr(-(2.0**20))
+
+
+@triton.jit
+def _own_slot(heads: tl.tensor, slots: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    head_blocks = tl.cdiv(heads, BLOCK_HEADS)
+    batch_slot = tl.program_id(0) // head_blocks
+    return (
+        batch_slot // slots,
+        batch_slot % slots,
+        tl.program_id(0) % head_blocks * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS),
+    )
+
+
+@triton.jit
+def _gate_pointers(g: tl.tuple, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    strides = g[1]
+    return (
+        g[0]
+        + batch.to(tl.int64) * strides[0]
+        + tokens.to(tl.int64)[None, :] * strides[1]
+        + head.to(tl.int64)[:, None] * strides[2]
+    )
+
+
+@triton.jit
+def _segment_origin(
+    boundaries: tl.tensor, stride: tl.tensor, segment: tl.tensor, count: tl.tensor, keys: tl.tensor
+) -> tl.tensor:
+    """`count` boundaries cut a row into `count + 1` segments."""
+    inner = tl.load(boundaries + (segment - 1).to(tl.int64) * stride, (segment > 0) & (segment <= count), 0)
+    return tl.where(segment > count, keys, tl.minimum(tl.maximum(inner, 0), keys).to(tl.int32))
+
+
+@triton.jit
+def _find_segment(
+    boundaries: tl.tensor, stride: tl.tensor, slot: tl.tensor, count: tl.tensor, keys: tl.tensor, PACKED: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """Segment s has the slots from `origin // BLOCK + s` on, which leaves room for its partial last block."""
+    low, high = tl.zeros_like(slot), count + 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        starts_before = _segment_origin(boundaries, stride, middle, count, keys) // BLOCK + middle <= slot
+        low, high = tl.where(starts_before, middle, low), tl.where(starts_before, high, middle)
+    origin = _segment_origin(boundaries, stride, low, count, keys)
+    length = tl.maximum(_segment_origin(boundaries, stride, low + 1, count, keys) - origin, 0)
+    real = low > 0
+    if PACKED:
+        real &= low < count
+    return origin, length, slot - origin // BLOCK - low, real
+
+
+@triton.jit(do_not_specialize=["count", "keys", "heads", "slots"])
+def sum_gates_kernel(
+    g: tl.tuple,
+    boundaries: tl.tensor | None,
+    boundary_strides: tl.tuple,
+    sums: tl.tensor,
+    plan: tl.tensor,
+    summary: tl.tensor | None,
+    count: tl.tensor,
+    keys: tl.tensor,
+    heads: tl.tensor,
+    slots: tl.tensor,
+    PACKED: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    """Without a `summary` the plan is final. With one, it holds the diagonal alone until `prune_kernel` widens it."""
+    batch, slot, head = _own_slot(heads, slots, BLOCK_HEADS)
+    batch_head, live_head = batch * heads + head, head < heads
+    if boundaries is None:
+        origin, length, number, real = 0, keys, slot, slot >= 0
+    else:
+        boundaries += batch.to(tl.int64) * boundary_strides[0]
+        origin, length, number, real = _find_segment(boundaries, boundary_strides[1], slot, count, keys, PACKED)
+
+    entry = plan_entry(plan, batch_head, slot, slots)
+    tl.store(entry, origin, live_head)
+    tl.store(entry + 1, length, live_head)
+    tl.store(entry + 2, number, live_head)
+    tl.store(entry + 3, real.to(tl.int32), live_head)
+    tl.store(entry + FIRST_KEY_BLOCK, 0 if summary is None else number, live_head)
+    tl.store(entry + LAST_QUERY_BLOCK, slots if summary is None else number, live_head)
+
+    # A sequence's first gate is in no sum.
+    lanes = tl.arange(0, BLOCK)
+    positions = number * BLOCK + lanes
+    counted = live_head[:, None] & ((positions > 0) & (positions < tl.where(real, length, 0)))[None, :]
+    gates = tl.load(_gate_pointers(g, batch, head, origin + positions), counted, 0.0).to(tl.float64)
+    gates = tl.where(gates < GATE_FLOOR, GATE_FLOOR, gates) * tl.full([], LOG2_E, tl.float64)
+    prefix = tl.cumsum(gates, 1)
+    total = tl.sum(tl.where(lanes[None, :] == BLOCK - 1, prefix, 0.0), 1)
+    suffix = (total[:, None] - prefix).to(tl.float32)
+
+    fields = sequence_fields(sums, batch_head[:, None], slot, slots, SUM_FIELDS, BLOCK)
+    high = prefix.to(tl.float32)
+    tl.store(field(fields, PREFIX) + lanes[None, :], high, live_head[:, None])
+    tl.store(field(fields, PREFIX_LOW) + lanes[None, :], (prefix - high).to(tl.float32), live_head[:, None])
+    tl.store(field(fields, SUFFIX) + lanes[None, :], suffix, live_head[:, None])
+    if summary is not None:
+        largest = tl.max(suffix, 1)
+        block_fields = sequence_fields(summary, batch_head, slot, slots, SUMMARY_FIELDS, 1)
+        tl.store(field(block_fields, TOTAL), total.to(tl.float32), live_head)
+        tl.store(
+            field(block_fields, KEY_MASS), largest + tl.log2(tl.sum(tl.exp2(suffix - largest[:, None]), 1)), live_head
+        )
+
+
+@triton.jit(do_not_specialize=["heads", "slots"])
+def grad_gates_kernel(
+    g: tl.tuple,
+    grad_g: tl.tuple,
+    plan: tl.tensor,
+    rows: tl.tensor,
+    tile_balance: tl.tensor,
+    heads: tl.tensor,
+    slots: tl.tensor,
+    TILES_PER_BLOCK: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+) -> None:
+    """Gate t is in the logits with j < t <= i, so its gradient is the sum of BALANCE over the tokens before t."""
+    batch, slot, head = _own_slot(heads, slots, BLOCK_HEADS)
+    block = load_block(plan, batch * heads, slot, slots)
+    batch_head, live_head = (batch * heads + head)[:, None], (head < heads)[:, None]
+    lanes = tl.arange(0, BLOCK)
+    positions = block.number * BLOCK + lanes
+    live = live_head & (positions < block.length)[None, :]
+
+    balances = sequence_fields(tile_balance, batch_head, slot - block.number, slots, 1, TILES_PER_BLOCK).pointer
+    earlier_tiles = tl.where(block.number * BLOCK < block.length, block.number * TILES_PER_BLOCK, 0)
+    earlier = tl.zeros([BLOCK_HEADS, BLOCK], tl.float32)
+    for first in range(0, earlier_tiles, BLOCK):
+        tiles = first + lanes[None, :]
+        earlier += tl.load(balances + tiles, live_head & (tiles < earlier_tiles), 0.0)
+
+    balance = field(sequence_fields(rows, batch_head, slot, slots, ROW_FIELDS, BLOCK), BALANCE)
+    previous = tl.load(balance + lanes[None, :] - 1, live & (lanes > 0)[None, :], 0.0)
+    gradient = tl.sum(earlier, 1)[:, None] + tl.cumsum(previous, 1)
+    gates = tl.load(_gate_pointers(g, batch, head, block.origin + positions), live, 0.0).to(tl.float32)
+    gradient = tl.where(gates < GATE_FLOOR, 0.0, gradient)
+    tl.store(_gate_pointers(grad_g, batch, head, block.origin + positions), gradient, live)

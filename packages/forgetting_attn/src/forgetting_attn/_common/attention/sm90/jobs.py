@@ -1,0 +1,135 @@
+# A copy of shared/src/kernel_shared/copied/attention/sm90/jobs.py. Edit that file and run `nox -s sync`.
+"""What the loader hands to the math warpgroups beside the tiles: a job, and a few *terms* for each token.
+
+All logarithms are to base 2. A job's first tiles, at least one, are *masked*, and the rest are *whole*. With q.k
+scaled, a logit is
+
+    whole:   q.k + resident BIAS + streamed BIAS
+    masked:  q.k + (resident COARSE + streamed COARSE) + (resident FINE + streamed BIAS)
+
+so that large terms can cancel before they meet small ones. In the backward pass a query's BIAS and FINE include minus
+its log-sum-exp, and unless SETUP.gated that is the only term, given as BIAS. In a masked tile a query sees a key if
+`0 <= query POSITION - key POSITION < window`.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .rings import Ring, buffer, make_ring, publish, stage, wait_free, wait_full
+
+RESIDENT = gl.constexpr(128)
+GROUP_ROWS = gl.constexpr(64)
+
+FIELDS = gl.constexpr(5)
+POSITION = gl.constexpr(0)
+BIAS = gl.constexpr(1)
+COARSE = gl.constexpr(2)
+DELTA = gl.constexpr(3)  # Of a streamed query. For a resident token, where its DELTA or its column sum starts.
+FINE = gl.constexpr(4)
+
+# The POSITION of a token that takes no part. Its data may be anything, and its results are zero.
+HIDDEN_QUERY = gl.constexpr(-1)
+HIDDEN_KEY = gl.constexpr(2**31 - 1)
+NO_WINDOW = gl.constexpr(2**31 - 1)
+
+_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+_JOB_STAGES = gl.constexpr(4)
+_JOB_WORDS = gl.constexpr(16)
+
+
+class Job(NamedTuple):
+    tiles: gl.tensor
+    """Negative when no job is left."""
+    masked_tiles: gl.tensor
+    loaded: gl.tensor
+    """Whether the resident tiles are sent."""
+    batch: gl.tensor
+    head: gl.tensor
+    """The query head."""
+    token: gl.tensor
+    """Of the first resident row, in its tensor."""
+    first_row: gl.tensor
+    stop_row: gl.tensor
+    """Only the rows between these two are stored."""
+    place: gl.tensor
+    """The number of the resident tile, in the loader's own terms."""
+    work: gl.tensor
+    """The number that the job was claimed by."""
+
+
+class Channel(NamedTuple):
+    """A ring whose items come with terms."""
+
+    ring: Ring
+    terms: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def with_terms(ring: Ring, TOKENS: gl.constexpr) -> Channel:
+    return Channel(ring, gl.allocate_shared_memory(gl.float32, [ring.full.shape[0] * FIELDS, TOKENS], _UNSWIZZLED))
+
+
+@gluon.jit
+def term(channel: Channel, count: gl.tensor, FIELD: gl.constexpr) -> gl.shared_memory_descriptor:
+    return channel.terms.index(stage(channel.ring, count) * FIELDS + FIELD)
+
+
+@gluon.jit
+def loader_range(SIZE: gl.constexpr) -> gl.tensor:
+    return gl.arange(0, SIZE, gl.BlockedLayout([SIZE // 32], [32], [1], [0]))
+
+
+@gluon.jit
+def put_term(channel: Channel, count: gl.tensor, FIELD: gl.constexpr, values: gl.tensor) -> None:
+    term(channel, count, FIELD).store(values.to(gl.float32, bitcast=True))
+
+
+@gluon.jit
+def job_channel() -> Channel:
+    words = gl.allocate_shared_memory(gl.int32, [_JOB_STAGES, _JOB_WORDS], _UNSWIZZLED)
+    return with_terms(make_ring(words, 1, 2), RESIDENT)
+
+
+@gluon.jit
+def post_job(jobs: Channel, count: gl.tensor, job: Job) -> None:
+    """Call `wait_free` and put the resident terms first."""
+    index = gl.arange(0, _JOB_WORDS, gl.BlockedLayout([1], [32], [1], [0]))
+    words = gl.zeros_like(index)
+    for word in gl.static_range(len(job)):
+        words = gl.where(index == word, gl.to_tensor(job[word]).to(gl.int32), words)
+    buffer(jobs.ring, count).store(words)
+    publish(jobs.ring, count)
+
+
+@gluon.jit
+def post_stop(jobs: Channel, count: gl.tensor) -> None:
+    wait_free(jobs.ring, count)
+    buffer(jobs.ring, count).store(gl.full([_JOB_WORDS], -1, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
+    publish(jobs.ring, count)
+
+
+@gluon.jit
+def _word(words: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
+    return gl.sum(gl.where(gl.arange(0, _JOB_WORDS, words.type.layout) == INDEX, words, 0), 0)
+
+
+@gluon.jit
+def read_job(jobs: Channel, count: gl.tensor) -> Job:
+    """The job stays until it is released, and reading it again saves holding it in registers."""
+    wait_full(jobs.ring, count)
+    # Every thread holds every word, so picking one out costs nothing.
+    words = buffer(jobs.ring, count).load(gl.BlockedLayout([_JOB_WORDS], [32], [4], [0]))
+    return Job(
+        _word(words, 0),
+        _word(words, 1),
+        _word(words, 2) != 0,
+        _word(words, 3),
+        _word(words, 4),
+        _word(words, 5),
+        _word(words, 6),
+        _word(words, 7),
+        _word(words, 8),
+        _word(words, 9),
+    )

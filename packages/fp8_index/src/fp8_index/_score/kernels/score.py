@@ -1,0 +1,98 @@
+"""Holds a tile of queries and streams blocks of keys past it, on any GPU. `score.py` describes the arguments."""
+
+import triton
+import triton.language as tl
+
+from .e4m3 import as_matmul_operand
+from .operands import load_pages, load_queries, load_weights, locate_keys
+from .share import UNSPECIALIZED, score_share
+
+
+@triton.jit
+def _lanes(COUNT: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, COUNT)
+
+
+@triton.jit
+def _sum_heads(terms: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+    """Add up each query's columns.
+
+    Of every eight columns of a matmul's result, four threads hold two each. A plain sum has all four compute every
+    total. With SPEC.split_sum each adds up its own, and the splits bring the four parts of a total to one thread.
+    """
+    BLOCK_KEYS: tl.constexpr = SPEC.block_keys
+    BLOCK_QUERIES: tl.constexpr = SPEC.block_queries
+    BLOCK_HEADS: tl.constexpr = SPEC.block_heads
+    if SPEC.split_sum:
+        by_thread = tl.permute(tl.reshape(terms, (BLOCK_KEYS, BLOCK_QUERIES, BLOCK_HEADS // 8, 4, 2)), (0, 1, 3, 2, 4))
+        parts = tl.sum(tl.reshape(by_thread, (BLOCK_KEYS, BLOCK_QUERIES, 2, 2, BLOCK_HEADS // 4)), 4)
+        even, odd = tl.split(parts)
+        first, second = tl.split(even + odd)
+        total = first + second
+    else:
+        total = tl.sum(tl.reshape(terms, (BLOCK_KEYS, BLOCK_QUERIES, BLOCK_HEADS)), 2)
+    return total
+
+
+@triton.jit
+def _stream(
+    queries: tl.tuple,
+    cache: tl.tuple,
+    table: tl.tuple,
+    first_row: tl.tensor,
+    end_row: tl.tensor,
+    first_block: tl.tensor,
+    end_block: tl.tensor,
+    score_rows: tl.tensor,
+    stored: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    column = tl.arange(0, SPEC.block_queries * SPEC.block_heads)
+    row, head = first_row + column // SPEC.block_heads, column % SPEC.block_heads
+    lane, feature = tl.arange(0, SPEC.block_keys), tl.arange(0, SPEC.head_size)[None, :]
+    weights = load_weights(queries, row, head, end_row, SPEC)
+    q = as_matmul_operand(load_queries(queries, row[:, None], head[:, None], feature, end_row, SPEC))
+    for index in tl.range(first_block, end_block, num_stages=SPEC.stages):
+        block = tl.cast(index, tl.int32)
+        keys, scales, in_pool = locate_keys(cache, table, load_pages(table, block, lane, SPEC), block, lane, SPEC)
+        k = tl.load(keys[:, None] + feature.to(tl.int64) * SPEC.stride_feature, in_pool[:, None])
+        scale = tl.load(scales, in_pool)
+        terms = tl.maximum(tl.dot(as_matmul_operand(k), q.T), 0.0, tl.PropagateNan.ALL) * weights[None, :]
+        score = tl.where(in_pool[:, None], _sum_heads(terms, SPEC) * scale[:, None], float("-inf"))
+        key = block * SPEC.block_keys + lane[:, None]
+        tl.store(score_rows[None, :] + key, score, key < stored[None, :])
+
+
+@triton.jit(do_not_specialize=UNSPECIALIZED)
+def score_kernel(
+    queries: tl.tuple,
+    cache: tl.tuple,
+    cu_seqlen_q: tl.tensor,
+    k_seqlens: tl.tensor,
+    token_counts: tl.tensor,
+    block_offset: tl.tensor,
+    row_starts: tl.tensor,
+    row_ends: tl.tensor,
+    index_strides: tl.tuple,
+    stride_table_request: tl.tensor,
+    scores: tl.tensor,
+    row_k_seqlens: tl.tensor,
+    rows: tl.tensor,
+    earlier_rows: tl.tensor,
+    later_rows: tl.tensor,
+    unscored: tl.tensor,
+    width: tl.tensor,
+    requests: tl.tensor,
+    pages: tl.tensor,
+    max_pages: tl.tensor,
+    causal: tl.tensor,
+    compress_ratio: tl.tensor,
+    fewest_steps: tl.tensor,
+    SPEC: tl.constexpr,
+) -> None:
+    indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
+    outputs, window = (scores, row_k_seqlens), (rows, earlier_rows, later_rows, unscored)
+    sizes = (width, requests, pages, max_pages, causal, compress_ratio, fewest_steps)
+    score_share(
+        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, SPEC, _lanes, _stream
+    )

@@ -1,0 +1,80 @@
+"""Refusals and their messages."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._common.arguments import FLOATS, KERNEL_FLOATS, check_number, check_shape, check_tensor
+from .._common.overlap import repeats_elements
+
+_MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS)
+
+
+def device_of(input: Tensor) -> torch.device:
+    check_tensor("input", input)
+    return input.device
+
+
+def checked_operands(
+    input: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | Sequence[Tensor] | None,
+    scale: float,
+    out: Tensor | None,
+    *,
+    for_kernel: bool,
+) -> tuple[Tensor | None, list[Tensor]]:
+    """Check every argument. Returns the mask and the biases, viewed with the input's rank."""
+    floats = KERNEL_FLOATS if for_kernel else FLOATS
+    check_tensor("input", input, floats)
+    if input.ndim == 0:
+        raise ValueError("input must have shape [..., K], got []")
+    check_number("scale", scale)
+    if out is not None:
+        check_tensor("out", out, (input.dtype,), input.device)
+        check_shape("out", out, "..., K", tuple(input.shape))
+        if repeats_elements(out):
+            raise ValueError(f"out must not be an expanded tensor, got strides {list(out.stride())}")
+    biases = [_checked_bias(name, term, input, floats) for name, term in _named_biases(bias)]
+    return None if mask is None else _checked_mask(mask, input), biases
+
+
+def _named_biases(bias: Tensor | Sequence[Tensor] | None) -> list[tuple[str, Tensor]]:
+    if bias is None:
+        return []
+    if isinstance(bias, Tensor):
+        return [("bias", bias)]
+    if not isinstance(bias, Sequence):
+        raise TypeError(f"bias must be a tensor or a sequence of tensors, got {type(bias).__name__}")
+    if len(bias) > 2:
+        raise ValueError(f"bias must hold at most two tensors, got {len(bias)}")
+    return [(f"bias[{index}]", term) for index, term in enumerate(bias)]
+
+
+def _checked_bias(name: str, bias: Tensor, input: Tensor, floats: tuple[torch.dtype, ...]) -> Tensor:
+    check_tensor(name, bias, floats, input.device)
+    view = bias[(None,) * (input.ndim - bias.ndim)] if bias.ndim < input.ndim else bias
+    if not _broadcasts(view, input):
+        raise ValueError(f"{name} must broadcast to input's shape {list(input.shape)}, got {list(bias.shape)}")
+    return view
+
+
+def _checked_mask(mask: Tensor, input: Tensor) -> Tensor:
+    check_tensor("mask", mask, _MASK_DTYPES, input.device)
+    view = mask.detach() if mask.requires_grad else mask
+    if 0 < mask.ndim < input.ndim:
+        view = view.view(*mask.shape[:-1], *(1,) * (input.ndim - mask.ndim), mask.shape[-1])
+    if not _broadcasts(view, input):
+        raise ValueError(
+            f"mask must match or be 1 on the leading axes and the last axis of input's shape {list(input.shape)}, "
+            f"got {list(mask.shape)}"
+        )
+    return view
+
+
+def _broadcasts(tensor: Tensor, input: Tensor) -> bool:
+    fits = tensor.ndim == input.ndim
+    for size, wanted in zip(tensor.shape, input.shape, strict=False):
+        fits = fits and (size == 1 or size == wanted)
+    return fits

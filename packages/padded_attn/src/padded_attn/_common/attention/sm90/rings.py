@@ -1,0 +1,117 @@
+# A copy of shared/src/kernel_shared/copied/attention/sm90/rings.py. Edit that file and run `nox -s sync`.
+"""Queues in shared memory from the loader to the math warpgroups. Both sides count the items that have passed.
+
+A barrier orders ordinary loads and stores only among themselves. TMA copies and matmuls reach shared memory by another
+path, and can overtake them unless every thread has fenced first. So each operation here that passes a buffer on fences.
+
+That would cost an inner loop up to 2%. There, ONLY_ASYNC promises that nothing but copies, matmuls and `rewrite` has
+touched the item's buffer. The tests' model of Gluon fails on a broken promise.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+# Later Triton releases renamed these.
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+
+class Ring(NamedTuple):
+    buffers: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    free: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    # Every barrier must stay in use. Triton would give an unused one's memory to other data, which it then corrupts.
+    barriers = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(STAGES):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@gluon.jit
+def make_ring(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+    """A stage is full after WRITERS calls of `load_tile` or `publish`, and free after READERS calls of `release`."""
+    ring = Ring(buffers, _barriers(buffers.shape[0], WRITERS), _barriers(buffers.shape[0], READERS))
+    fence_async_shared()  # TMA will signal the barriers.
+    return ring
+
+
+@gluon.jit
+def tile_ring(
+    descriptor: tma.tensor_descriptor, STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+) -> Ring:
+    ROWS: gl.constexpr = descriptor.block_shape[2]
+    WIDTH: gl.constexpr = descriptor.block_shape[3]
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+    return make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, ROWS, WIDTH], LAYOUT), WRITERS, READERS)
+
+
+@gluon.jit
+def stage(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return (gl.cast(count, gl.uint32) % ring.full.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _phase(ring: Ring, count: gl.tensor) -> gl.tensor:
+    return (gl.cast(count, gl.uint32) // ring.full.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def buffer(ring: Ring, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return ring.buffers.index(stage(ring, count))
+
+
+@gluon.jit
+def wait_free(ring: Ring, count: gl.tensor) -> None:
+    mbarrier.wait(ring.free.index(stage(ring, count)), _phase(ring, count) ^ 1)
+
+
+@gluon.jit
+def load_tile(
+    ring: Ring, count: gl.tensor, descriptor: tma.tensor_descriptor, batch: gl.tensor, head: gl.tensor, token: gl.tensor
+) -> None:
+    """Start copying a tile as soon as its stage is free. Whatever lies outside the tensor arrives as zeros."""
+    wait_free(ring, count)
+    full = ring.full.index(stage(ring, count))
+    mbarrier.expect(full, descriptor.block_type.nbytes)
+    _async_load(descriptor, [batch, head, token, 0], full, buffer(ring, count))
+
+
+@gluon.jit
+def _finish_accesses(ONLY_ASYNC: gl.constexpr) -> None:
+    """All that this partition's threads have loaded and stored is done before whatever any of them starts next."""
+    if not ONLY_ASYNC:
+        fence_async_shared()
+    _barrier()
+
+
+@gluon.jit
+def publish(ring: Ring, count: gl.tensor, ONLY_ASYNC: gl.constexpr = False) -> None:
+    _finish_accesses(ONLY_ASYNC)  # One thread arrives for all.
+    mbarrier.arrive(ring.full.index(stage(ring, count)))
+
+
+@gluon.jit
+def wait_full(ring: Ring, count: gl.tensor, wanted: gl.tensor = True) -> None:
+    mbarrier.wait(ring.full.index(stage(ring, count)), _phase(ring, count), pred=wanted)
+
+
+@gluon.jit
+def rewrite(ring: Ring, count: gl.tensor, edit: gl.constexpr, arguments: gl.tuple) -> None:
+    """Let `edit(buffer, *arguments)` change an item in place, for this partition's later matmuls to read."""
+    wait_full(ring, count)
+    edit(buffer(ring, count), *arguments)
+    _finish_accesses(ONLY_ASYNC=False)
+
+
+@gluon.jit
+def release(ring: Ring, count: gl.tensor, ONLY_ASYNC: gl.constexpr = False) -> None:
+    """Call it once the matmuls that read the item have been awaited."""
+    _finish_accesses(ONLY_ASYNC)
+    mbarrier.arrive(ring.free.index(stage(ring, count)))

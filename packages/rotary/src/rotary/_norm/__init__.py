@@ -1,0 +1,1 @@
+"""An RMSNorm fused with the rotation."""

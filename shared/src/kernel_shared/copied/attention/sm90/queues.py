@@ -1,0 +1,63 @@
+"""All the queues of a program, and how the loader fills those that carry tiles."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..pipelines import FIRST_REGISTERS
+from .jobs import GROUP_ROWS, Channel, job_channel, with_terms
+from .rings import Ring, load_tile, publish, tile_ring
+
+ALL_REGISTERS = gl.constexpr(3 * FIRST_REGISTERS)
+"""For one thread of each warpgroup. The loader gets what the math warpgroups leave."""
+
+
+class Queues(NamedTuple):
+    jobs: Channel
+    resident: gl.tuple
+    """A ring for each resident tensor. The even stages belong to one warpgroup, and the odd ones to the other."""
+    first: Channel
+    """For k, or for q if keys are resident."""
+    second: Ring
+    """For v, or for grad_out."""
+
+
+@gluon.jit
+def make_queues(resident: gl.tuple, streamed: gl.tuple, SETUP: gl.constexpr) -> Queues:
+    """Takes the descriptors of the resident tensors, and of the two streamed ones."""
+    # Triton evaluates an annotated assignment twice, so a ring made in one would leave unused barriers.
+    ring = tile_ring(resident[0], 2 * SETUP.resident_stages, 1, 1)
+    rings: gl.tuple = (ring,)
+    if len(resident) == 2:
+        rings = (ring, tile_ring(resident[1], 2 * SETUP.resident_stages, 1, 1))
+    first = with_terms(tile_ring(streamed[0], SETUP.first_stages, 2, 2), SETUP.step)
+    return Queues(job_channel(), rings, first, tile_ring(streamed[1], SETUP.second_stages, 1, 2))
+
+
+@gluon.jit
+def load_resident(
+    queues: Queues, count: gl.tensor, resident: gl.tuple, batch: gl.tensor, head: gl.tensor, token: gl.tensor
+) -> None:
+    """`count` is the number of earlier calls."""
+    for group in gl.static_range(2):
+        for index in gl.static_range(len(resident)):
+            load_tile(
+                queues.resident[index], 2 * count + group, resident[index], batch, head, token + group * GROUP_ROWS
+            )
+
+
+@gluon.jit
+def begin_tile(
+    queues: Queues, count: gl.tensor, streamed: gl.tuple, batch: gl.tensor, head: gl.tensor, token: gl.tensor
+) -> None:
+    """Put the tile's terms between this and `end_tile`."""
+    load_tile(queues.first.ring, count, streamed[0], batch, head, token)
+
+
+@gluon.jit
+def end_tile(
+    queues: Queues, count: gl.tensor, streamed: gl.tuple, batch: gl.tensor, head: gl.tensor, token: gl.tensor
+) -> None:
+    publish(queues.first.ring, count, ONLY_ASYNC=True)
+    load_tile(queues.second, count, streamed[1], batch, head, token)

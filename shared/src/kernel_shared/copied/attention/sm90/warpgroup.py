@@ -1,0 +1,180 @@
+"""The steps that the math warpgroups of all three kernels share. GROUP is 0 or 1. Resident tokens lie on the rows."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from ..tiles import Head
+from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, POSITION, Channel, Job, term
+from .rings import Ring, buffer, release, rewrite, wait_full
+
+_CLEANED_ROWS = gl.constexpr(32)
+
+
+@gluon.constexpr_function
+def result_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def memory_layout(columns: int) -> gl.DistributedLinearLayout:
+    """A result's layout after one exchange between neighbouring threads, so that four of them cover 32 bytes."""
+    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))]
+    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [GROUP_ROWS.value, columns])
+
+
+@gluon.jit
+def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.zeros([GROUP_ROWS, COLUMNS], gl.float32, result_layout(COLUMNS))
+
+
+@gluon.jit
+def as_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))[:, None]
+
+
+@gluon.jit
+def no_partial_sums() -> gl.tensor:
+    return zeros(8)
+
+
+@gluon.jit
+def partial_sums(tile: gl.tensor) -> gl.tensor:
+    """Each thread's own part of the row sums, which takes no exchange between threads."""
+    return gl.convert_layout(gl.sum(tile.reshape(GROUP_ROWS, tile.shape[1] // 8, 8), 1), result_layout(8))
+
+
+@gluon.jit
+def row_sums(partial: gl.tensor, SETUP: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, result_layout(SETUP.step)))
+
+
+@gluon.jit
+def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, RESULT_COLUMNS: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(tile.to(DTYPE), gl.DotOperandLayout(0, result_layout(RESULT_COLUMNS), 2))
+
+
+@gluon.jit
+def masked_tiles(job: Job) -> gl.tensor:
+    """For a job that has tiles.
+
+    The loop over them must be known to run. ptxas 12.8 computes a resident tile's matmul descriptors once, just inside
+    that loop's guard, and also uses them in the loop over whole tiles: with no masked tile, they are garbage.
+    """
+    gl.assume(job.masked_tiles > 0)
+    return job.masked_tiles
+
+
+@gluon.jit
+def take_resident(ring: Ring, count: gl.tensor, SETUP: gl.constexpr) -> gl.base_value:
+    """The left operand of `start_product`. End its use with `drop_resident`."""
+    wait_full(ring, count)
+    if SETUP.in_registers:
+        operand = buffer(ring, count).load(gl.DotOperandLayout(0, result_layout(SETUP.step), 2))
+        release(ring, count)
+    else:
+        operand = buffer(ring, count)
+    return operand
+
+
+@gluon.jit
+def drop_resident(ring: Ring, count: gl.tensor, SETUP: gl.constexpr) -> None:
+    if not SETUP.in_registers:
+        release(ring, count)
+
+
+@gluon.jit
+def start_product(resident: gl.base_value, ring: Ring, count: gl.tensor) -> gl.tensor:
+    """Start multiplying by the transpose of a streamed tile that has arrived."""
+    tile = buffer(ring, count)
+    return warpgroup_mma(resident, tile.permute((1, 0)), zeros(tile.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def resident_term(
+    jobs: Channel, count: gl.tensor, FIELD: gl.constexpr, GROUP: gl.constexpr, SETUP: gl.constexpr
+) -> gl.tensor:
+    own = term(jobs, count, FIELD).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    return own.load(gl.SliceLayout(1, result_layout(SETUP.step)))
+
+
+@gluon.jit
+def resident_positions(jobs: Channel, count: gl.tensor, GROUP: gl.constexpr, SETUP: gl.constexpr) -> gl.tensor:
+    return resident_term(jobs, count, POSITION, GROUP, SETUP).to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def resident_rows(GROUP: gl.constexpr, SETUP: gl.constexpr) -> gl.tensor:
+    return GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, result_layout(SETUP.step)))
+
+
+@gluon.jit
+def streamed_term(stream: Channel, count: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    return term(stream, count, FIELD).load(gl.SliceLayout(0, result_layout(stream.terms.shape[1])))
+
+
+@gluon.jit
+def streamed_positions(stream: Channel, count: gl.tensor) -> gl.tensor:
+    return streamed_term(stream, count, POSITION).to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def masked_gate_terms(
+    jobs: Channel, job_count: gl.tensor, stream: Channel, count: gl.tensor, GROUP: gl.constexpr, SETUP: gl.constexpr
+) -> gl.tensor:
+    coarse = (
+        resident_term(jobs, job_count, COARSE, GROUP, SETUP)[:, None] + streamed_term(stream, count, COARSE)[None, :]
+    )
+    fine = resident_term(jobs, job_count, FINE, GROUP, SETUP)[:, None] + streamed_term(stream, count, BIAS)[None, :]
+    return coarse + fine
+
+
+@gluon.jit
+def within_window(distance: gl.tensor, window: gl.tensor) -> gl.tensor:
+    return distance.to(gl.uint32) < gl.to_tensor(window).to(gl.uint32)
+
+
+@gluon.jit
+def _zero_rows(tile: gl.shared_memory_descriptor, positions: gl.shared_memory_descriptor, hidden: gl.tensor) -> None:
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    ROWS: gl.constexpr = tile.shape[0]
+    for first in gl.static_range(0, ROWS, _CLEANED_ROWS):
+        own = positions.slice(first, _CLEANED_ROWS).load(gl.SliceLayout(1, LAYOUT))
+        kept_bits = gl.where(own.to(gl.int32, bitcast=True) == hidden, 0, -1).to(gl.int16)
+        rows = tile.slice(first, _CLEANED_ROWS)
+        bits = rows.load(LAYOUT).to(gl.int16, bitcast=True) & kept_bits[:, None]
+        rows.store(bits.to(tile.dtype, bitcast=True))
+
+
+@gluon.jit
+def zero_hidden_rows(ring: Ring, stream: Channel, count: gl.tensor, HIDDEN: gl.constexpr) -> None:
+    """Zero a tile's hidden tokens, since a weight of zero would not remove a NaN.
+
+    Both warpgroups do this and write the same values, so neither has to wait for the other.
+    """
+    if gl.max((streamed_positions(stream, count) == HIDDEN).to(gl.int32), 0) != 0:
+        rewrite(ring, count, _zero_rows, (term(stream, count, POSITION), HIDDEN))
+
+
+@gluon.jit
+def row_addresses(
+    head: Head, job: Job, GROUP: gl.constexpr, SIZE: gl.constexpr, WIDTH: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Pointers to this warpgroup's rows of `head`, which starts at the job's token, and which of them exist."""
+    rows = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, memory_layout(WIDTH)))[:, None]
+    features = gl.arange(0, WIDTH, gl.SliceLayout(0, memory_layout(WIDTH)))[None, :]
+    exists = (rows >= job.first_row) & (rows < job.stop_row)
+    if SIZE < WIDTH:
+        exists &= features < SIZE
+    return head.pointer + rows * head.stride_token + features, exists
+
+
+@gluon.jit
+def store_result(
+    head: Head, job: Job, result: gl.tensor, live: gl.tensor, GROUP: gl.constexpr, SIZE: gl.constexpr
+) -> None:
+    """Store `result`, with zeros in the rows that are not `live`."""
+    pointers, exists = row_addresses(head, job, GROUP, SIZE, result.shape[1])
+    values = gl.where(as_rows_of(live, result), result, 0.0).to(head.pointer.dtype.element_ty)
+    gl.store(pointers, gl.convert_layout(values, memory_layout(result.shape[1])), exists)
