@@ -7,7 +7,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from kernel_shared.copied import dispatch
 from kernel_shared.copied.dispatch import is_traced, needs_grad, uses_triton
-from kernel_shared.copied.launch_cache import shortcut_key
+from kernel_shared.copied.launch_cache import find_call
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_forward_mode_is_noticed():
 def test_batched_gradients_take_neither_a_direct_launch_nor_a_shortcut():
     leaf, seen = torch.ones(2, requires_grad=True), []
     result = leaf * 2
-    result.register_hook(lambda gradient: seen.append((is_traced(gradient), shortcut_key((gradient,), ()))))
+    result.register_hook(lambda gradient: seen.append((is_traced(gradient), find_call(None, (gradient,), ())[0])))
     torch.autograd.grad(result, leaf, torch.eye(2), is_grads_batched=True)
     assert seen == [(True, None)]
 

@@ -97,7 +97,7 @@ def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
         k_out.zero_()
 
     monkeypatch.setattr(launch, "rotate", write_zeros)
-    testing.forget_shortcuts()
+    testing.forget_prepared_calls()
     assert_same_bits(both(q, k, cos, sin), ((q * 0, k * 0), expected))
 
 

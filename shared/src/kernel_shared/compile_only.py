@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from .barriers import unused_barriers
 from .copied.device import DeviceInfo
 from .sass import matmuls_with_unset_descriptors
-from .testing import forget_shortcuts
+from .testing import forget_prepared_calls
 
 GPUS = {
     "sm80": DeviceInfo("nvidia", (8, 0), shared_memory=166_912, multiprocessors=108),
@@ -93,7 +93,7 @@ def compiling_for(gpu: str, package: ModuleType) -> Iterator[list[Usage]]:
     # The driver stays active afterwards, because Triton asks it to unload kernels when they are collected.
     triton.runtime.driver.set_active(driver)
     device.device_info.cache_clear()
-    forget_shortcuts()
+    forget_prepared_calls()
     with (
         mock.patch.object(device, "DeviceInfo", lambda *_, **__: GPUS[gpu]),
         mock.patch.object(dispatch, "_interpreting", lambda: True),

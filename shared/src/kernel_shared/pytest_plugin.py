@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from .draws import Draws
-from .testing import forget_shortcuts, watch_launches
+from .testing import compile_only_what_runs, forget_prepared_calls, watch_launches
 
 ON_GPU = torch.cuda.is_available()
 # Triton reads this when it is first imported, which a conftest.py may do before any hook has run.
@@ -81,7 +81,8 @@ def draws(request: pytest.FixtureRequest) -> Draws:
 @pytest.fixture(autouse=True)
 def _seeded_with_poisoned_memory() -> Iterator[None]:
     torch.manual_seed(0)
-    forget_shortcuts()
+    forget_prepared_calls()
+    compile_only_what_runs()
     # In this mode `torch.empty` fills with NaN, or the largest integer, so an unwritten element cannot pass by luck.
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield

@@ -19,14 +19,33 @@ from torch.utils._pytree import tree_leaves
 
 from .copied.device import DeviceInfo, device_info
 
-_ATTENTION_KERNELS = ("forward_kernel", "grad_queries_kernel", "grad_keys_kernel")
+_ATTENTION_KERNELS = ("forward_kernel", "backward_dq_kernel", "backward_dkdv_kernel")
 
 
-def forget_shortcuts() -> None:
+def _copies_of(module: str) -> list[ModuleType]:
+    """One module of the shared run-time code, as each package that has been imported carries it."""
+    return [
+        copy for name, copy in list(sys.modules.items()) if name.endswith((f"._common.{module}", f".copied.{module}"))
+    ]
+
+
+def forget_prepared_calls() -> None:
     """Make every imported package consult its tile tables again."""
-    for name, module in list(sys.modules.items()):
-        if name.endswith("._common.launch_cache") and hasattr(module, "SHORTCUTS"):
-            module.SHORTCUTS.clear()
+    for launch_cache in _copies_of("launch_cache"):
+        launch_cache.CALLS.clear()
+
+
+def compile_only_what_runs() -> None:
+    """Stop the imported packages from compiling for calls that they expect, which a test or a sweep will not make."""
+    for recorder in _copies_of("recorder"):
+        recorder.Recorder.expect = lambda *_: None
+
+
+def pretend_device(info: DeviceInfo, monkeypatch: pytest.MonkeyPatch) -> None:
+    """Make every imported package choose its kernels and tiles for `info`."""
+    for launch_cache in _copies_of("launch_cache"):
+        monkeypatch.setattr(launch_cache, "device_info", lambda _: info)
+    forget_prepared_calls()
 
 
 def runs_hopper_kernels(device: torch.device) -> bool:
@@ -37,11 +56,9 @@ def runs_hopper_kernels(device: torch.device) -> bool:
 def prefer_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
     """Make an attention package use its "portable" kernels, or its "pipelined" Hopper ones wherever they can run."""
     monkeypatch.setattr(tuning, "SHORTEST_PIPELINED", 0 if family == "pipelined" else math.inf)
+    forget_prepared_calls()
     if family == "pipelined" and device.type == "cpu":
-        hopper = DeviceInfo("nvidia", (9, 0), shared_memory=0, multiprocessors=2)
-        monkeypatch.setattr(
-            f"{tuning.__name__.partition('.')[0]}._common.attention.pipelines.device_info", lambda _: hopper
-        )
+        pretend_device(DeviceInfo("nvidia", (9, 0), shared_memory=0, multiprocessors=2), monkeypatch)
     elif family == "pipelined" and not device_info(device).is_hopper:
         pytest.skip("needs a Hopper GPU")
 
@@ -62,16 +79,36 @@ def force_family(family: str, tuning: ModuleType, device: torch.device, monkeypa
 
 
 def watch_launches(watcher: Callable[[str], object], monkeypatch: pytest.MonkeyPatch) -> None:
-    """Give `watcher` the name of each kernel that is launched, on a GPU or not, except through a shortcut."""
-    from triton.runtime import KernelInterface
+    """Give `watcher` the name of each kernel that the imported packages launch, on a GPU or not."""
 
-    stock = KernelInterface.__getitem__
+    def watched(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def call(prepared: Any, *tensors: torch.Tensor) -> Any:
+            for kernel in prepared.kernels:
+                watcher(kernel.fn.__name__)
+            return stock(prepared, *tensors)
 
-    def with_grid(kernel: Any, grid: object) -> Any:
-        watcher(kernel.fn.__name__)
-        return stock(kernel, grid)
+        return call
 
-    monkeypatch.setattr(KernelInterface, "__getitem__", with_grid)
+    for module in _copies_of("prepared_call"):
+        monkeypatch.setattr(module.PreparedCall, "__call__", watched(module.PreparedCall.__call__))
+
+
+@contextlib.contextmanager
+def recorded_preparations() -> Iterator[list[Any]]:
+    """Collect the `Recorder` of each call that the imported packages prepare. A call that was known adds none."""
+    recorders: list[Any] = []
+
+    def noting(stock: Callable[..., Any]) -> Callable[..., Any]:
+        def prepare(recorder: Any, *arguments: Any) -> Any:
+            recorders.append(recorder)
+            return stock(recorder, *arguments)
+
+        return prepare
+
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        for launch_cache in _copies_of("launch_cache"):
+            monkeypatch.setattr(launch_cache, "PreparedCall", noting(launch_cache.PreparedCall))
+        yield recorders
 
 
 def output_and_grads(

@@ -12,7 +12,7 @@ _WRONG_DTYPES = {
 
 
 def check_interpreter(name: str, *dtypes: torch.dtype | None, has_loops: bool = True) -> None:
-    """Call this before a launch, because it imports Triton.
+    """Call this in a launcher, because it imports Triton.
 
     `name` is the public function's. `dtypes` are those that the kernels multiply in or round to. A tensor that they
     only read and widen does not count. `has_loops` is whether they have a loop whose bounds are not constants.
@@ -26,11 +26,11 @@ def check_interpreter(name: str, *dtypes: torch.dtype | None, has_loops: bool = 
 
 def is_stock_interpreter() -> bool:
     """Whether kernels are interpreted, and without the corrections that their own tests install."""
-    return _is_interpreted() and not hasattr(import_module("triton.runtime.interpreter"), "computes_like_a_gpu")
+    return is_interpreted() and not hasattr(import_module("triton.runtime.interpreter"), "computes_like_a_gpu")
 
 
 @functools.cache
-def _is_interpreted() -> bool:
+def is_interpreted() -> bool:
     """The answer lasts, since Triton decides when a kernel is imported."""
     from triton import knobs
 

@@ -1,81 +1,98 @@
 # A copy of shared/src/kernel_shared/copied/launch_cache.py. Edit that file and run `nox -s sync`.
-"""Cuts the host time of small eager calls.
+"""Remembers prepared calls, so that an eager call costs the host little more than its launches.
 
-A call whose tensors have the same layouts as an earlier call's passes the same checks and needs the same compiled
-kernel. So the first call leaves a *shortcut*, which only allocates and launches.
+A call is its tensors and one record of options. The key holds all of both but the data, so the checks and the launcher,
+which are given the same two things, can read nothing that the key leaves out. A public function has this shape:
+
+    key, call = find_call(function, tensors, options)
+    if call is None:
+        ...  # Check the arguments, and hand over to the reference if it is wanted.
+        call = OPERATOR.prepare(key, tensors, options)
+    return call(*tensors)
 """
 
-from collections.abc import Callable, Hashable
-from typing import Any
+import pkgutil
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
-import torch
+from torch import Tensor
 
-from .device import on_device
-from .dispatch import PLAIN_TENSORS, is_traced, needs_grad
+from .device import device_info
+from .dispatch import PLAIN_TENSORS, is_traced
+from .internals import settings
+from .overlap import Placement
+from .prepared_call import PreparedCall
+from .recorder import ALIGNMENT, Recorder
 
-_MOST_SHORTCUTS = 1024
+Tensors: TypeAlias = Sequence[Any]
+"""Tensors, and `None` for each that is absent. The first is always there."""
+Call: TypeAlias = Callable[..., tuple[Any, ...]]
+"""Takes the tensors, and returns the outputs."""
 
-SHORTCUTS: dict[Hashable, Callable[..., Any]] = {}
+_MOST_CALLS = 1024
+_MISS = (None, None)
+
+CALLS: dict[Hashable, tuple[Call, Placement | None]] = {}
 """Clear this after changing a tile table."""
 
 
-def shortcut_key(tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Hashable | None:
-    """All that a call's checks and launch depend on, or `None` unless it is a plain eager call without gradients."""
-    if is_traced() or torch._C._is_any_autocast_enabled():
-        return None
-    key: list[Any] = []
-    for x in tensors:
-        if x is None:
-            key.append(None)
-        elif type(x) in PLAIN_TENSORS and x.layout is torch.strided and not x.is_neg():
-            try:
-                key.append((x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16))
-            except RuntimeError:  # It has no memory of its own. Asking first would slow every call.
-                return None
-        else:
-            return None
-    for option in options:
-        if option is not None and type(option) not in (bool, int, float, str):
-            return None
-        key.append((type(option), option))  # True equals 1, but only one of them may pass a check.
-    return None if needs_grad(*tensors) else tuple(key)
+def find_call(owner: Hashable, tensors: Tensors, options: tuple[Any, ...]) -> tuple[Hashable | None, Call | None]:
+    """The key, and the call if it is known. A call that must go through its operator has neither.
 
-
-def remember(key: Hashable, shortcut: Callable[..., Any]) -> None:
-    if len(SHORTCUTS) >= _MOST_SHORTCUTS:
-        SHORTCUTS.clear()
-    SHORTCUTS[key] = shortcut
-
-
-class Launch:
-    """A kernel with its grid and options. After the first call it goes around Triton's dispatch.
-
-    Every call must pass all of the kernel's parameters by position, with the same constants, dtypes and alignments.
-    The stream is the device's current one at each call.
+    `owner` keeps the functions apart, since each has checks of its own. The arguments may be anything at all.
     """
+    if is_traced():
+        return _MISS
+    for x in tensors:
+        if x is not None and (type(x) not in PLAIN_TENSORS or x.is_neg()):
+            return _MISS
+    return look_up(owner, tensors, options)
 
-    def __init__(self, kernel: Any, programs: int, device: torch.device, **options: Any) -> None:
-        from triton import knobs
 
-        self._kernel, self._grid, self._device, self._options = kernel, (programs, 1, 1), device, options
-        self._gpu = device.index if device.type == "cuda" else None
-        self._knobs = knobs.runtime
-        self._compiled: Any = None
+def look_up(owner: Hashable, tensors: Tensors, options: tuple[Any, ...]) -> tuple[Hashable | None, Call | None]:
+    """`find_call` for an operator's own kernel, which the dispatcher has already given plain tensors."""
+    try:
+        layouts = [
+            x if x is None else (x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % ALIGNMENT, x.requires_grad)
+            for x in tensors
+        ]
+        # True equals 1, but only one of them may pass a check.
+        key = (owner, settings(), options, *map(type, options), *layouts)
+        call, placement = CALLS.get(key, _MISS)
+    except (
+        RuntimeError,
+        TypeError,
+    ):  # A tensor has no memory, or an option no hash. Asking first would slow each call.
+        return _MISS
+    return key, call if placement is None or placement.holds_for(tensors) else None
 
-    def __call__(self, *arguments: Any) -> None:
-        compiled, gpu = self._compiled, self._gpu
-        if compiled is None:  # It stays so under the interpreter, which returns nothing.
-            with on_device(self._device):
-                self._compiled = self._kernel[self._grid](*arguments, **self._options)
-        elif gpu is None or gpu != torch._C._cuda_getDevice() or self._has_hooks():
-            with on_device(self._device):
-                compiled[self._grid](*arguments)
-        else:
-            # Triton's own wrapper spends microseconds on finding the device and on hooks, even if there are none.
-            stream = torch._C._cuda_getCurrentRawStream(gpu)
-            compiled.run(*self._grid, stream, compiled.function, compiled.packed_metadata, None, None, None, *arguments)
 
-    def _has_hooks(self) -> bool:
-        """Whether a profiler wants to hear of launches. Each knob holds a chain of hooks, one hook, or `None`."""
-        before, after = self._knobs.launch_enter_hook, self._knobs.launch_exit_hook
-        return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
+def prepare_call(
+    key: Hashable | None,
+    launcher: str,
+    tensors: Tensors,
+    outputs: Sequence[Tensor | None],
+    options: tuple[Any, ...],
+    with_autograd: Callable[[Call], Call] | None = None,
+) -> Call:
+    """Record a launcher, compile its kernels, and remember the result under `key`.
+
+    `launcher` is "module:function", so that Triton is imported only now. It takes a `Recorder`, stand-ins for the
+    tensors and for the outputs, and the options. Each call gets new outputs that are laid out as `outputs` are.
+    `with_autograd` wraps the call, whose results then end with the workspace that the launcher returned, or `None`.
+    """
+    device = tensors[0].device
+    recorder = Recorder(device_info(device), for_autograd=with_autograd is not None)
+    workspace = pkgutil.resolve_name(launcher)(recorder, *map(recorder.stand_in, (*tensors, *outputs)), options)
+    results = list(range(len(tensors), len(tensors) + len(outputs)))
+    if with_autograd is not None:
+        recorder.stand_in(None)
+        results.append(-1 if workspace is None else recorder.locate(workspace)[0])
+    call: Call = PreparedCall(recorder, len(tensors), results, device)
+    if with_autograd is not None:
+        call = with_autograd(call)
+    if key is not None:
+        if len(CALLS) >= _MOST_CALLS:
+            CALLS.clear()
+        CALLS[key] = call, Placement(tensors, recorder.written) if recorder.written else None
+    return call

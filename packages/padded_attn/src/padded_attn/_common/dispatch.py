@@ -8,13 +8,11 @@ import zlib
 from typing import Literal, TypeAlias
 
 import torch
-from torch._C import _are_functorch_transforms_active, _has_storage, _is_tracing, _len_torch_dispatch_stack
-from torch.autograd import forward_ad
+
+from .internals import has_storage, in_forward_mode, in_torch_func, in_tracer_or_dispatch_mode
 
 Backend: TypeAlias = Literal["triton", "reference"] | None
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-# Looking a type up here takes far less time than asking whether it is a tensor's.
-_PLAIN_OPTIONS = frozenset((type(None), bool, int, float))
 
 
 def _namespace(package: str) -> str:
@@ -60,23 +58,14 @@ def uses_triton(backend: Backend, device: torch.device) -> bool:
     return True
 
 
-def is_traced(*arguments: object) -> bool:
+def is_traced(*tensors: torch.Tensor | None) -> bool:
     """Whether a call must go through its operator: something would miss a direct launch, or a tensor is not plain."""
-    if (
-        torch.compiler.is_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or _are_functorch_transforms_active()
-        or _is_tracing()
-        or forward_ad._current_level >= 0
-    ):
+    if torch.compiler.is_compiling() or in_tracer_or_dispatch_mode() or in_torch_func() or in_forward_mode():
         return True
-    for argument in arguments:
-        if type(argument) in PLAIN_TENSORS:
-            # A negated view's memory holds the opposite sign. The gradients of `is_grads_batched` have no memory of
-            # their own, and nor do the tensors that a finished `torch.func.vjp` saved.
-            if argument.is_neg() or not _has_storage(argument):  # type: ignore[attr-defined, arg-type]
-                return True
-        elif type(argument) not in _PLAIN_OPTIONS and isinstance(argument, torch.Tensor):
+    for x in tensors:  # noqa: SIM110
+        # A negated view's memory holds the opposite sign. The gradients of `is_grads_batched` have no memory of their
+        # own, and nor do the tensors that a finished `torch.func.vjp` saved.
+        if x is not None and (type(x) not in PLAIN_TENSORS or x.is_neg() or not has_storage(x)):
             return True
     return False
 
@@ -90,4 +79,4 @@ def needs_grad(*tensors: torch.Tensor | None) -> bool:
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
                 return True
-    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
+    return in_forward_mode() or in_torch_func()

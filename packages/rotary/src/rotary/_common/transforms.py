@@ -11,11 +11,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch._library.autograd import make_autograd_impl
-from torch._library.custom_ops import CustomOpDef
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map
+
+from . import internals
+from .internals import CustomOpDef
 
 
 def register_backward(
@@ -23,35 +22,27 @@ def register_backward(
 ) -> None:
     """`op.register_autograd`, for `torch.func` too. Tangents are refused. `name` is the public function's."""
     op.register_autograd(backward, setup_context=save)
-    register_vmap_loop(op)
-    overload = op._opoverload
-    returns_list = isinstance(overload._schema.returns[0].type, torch.ListType)
+    returns_list = isinstance(internals.schema_of(op).returns[0].type, torch.ListType)
 
-    class OneLevel(torch.autograd.function._SingleLevelFunction):
+    class OneLevel(internals.SingleLevelFunction):
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Any:
             *arguments, keyset = inputs
-            # A function's forward pass turns both kinds of derivative off, but the levels further out need them.
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
-                output = overload.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
+            output = internals.call_below_autograd(op, keyset, *arguments)
             if save is not None:
                 save(ctx, tuple(arguments), output)
             return tuple(output) if returns_list else output
 
         @staticmethod
         def backward(ctx: Any, *gradients: Any) -> Any:
-            return *backward(ctx, *gradients), None
-
-    stock_kernel = make_autograd_impl(overload, op)
+            return backward(ctx, *gradients)
 
     def record(keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
-        if not torch._C._are_functorch_transforms_active():
-            return stock_kernel(keyset, *arguments)
-        with enable_single_level_autograd_function():
+        with internals.enable_single_level_autograd_function():
             output = OneLevel.apply(*arguments, keyset)  # type: ignore[attr-defined]
         return list(output) if returns_list else output
 
-    _replace_autograd_kernel(op, name, record)
+    _replace_autograd_kernel(op, name, record, takes_over=internals.in_torch_func)
 
 
 def refuse_backward(op: CustomOpDef, name: str, missing: str) -> None:
@@ -68,25 +59,27 @@ def register_in_place(op: CustomOpDef, name: str, with_gradient: Callable[..., N
 
     PyTorch takes no backward function for such an operator, and would differentiate as if it had written nothing.
     """
-    register_vmap_loop(op)
-    _replace_autograd_kernel(op, name, lambda _keyset, *arguments: with_gradient(*arguments))
+    _replace_autograd_kernel(op, name, lambda _keyset, *arguments: with_gradient(*arguments), takes_over=lambda: True)
 
 
-def _replace_autograd_kernel(op: CustomOpDef, name: str, record: Callable[..., Any]) -> None:
-    stock_kernel = make_autograd_impl(op._opoverload, op)
+def _replace_autograd_kernel(
+    op: CustomOpDef, name: str, record: Callable[..., Any], takes_over: Callable[[], bool]
+) -> None:
+    """`record` runs in place of the stock kernel if a gradient is needed and `takes_over()`."""
+    stock_kernel = internals.stock_autograd_kernel(op)
 
     def kernel(keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+        if internals.in_forward_mode() and any(map(_has_tangent, arguments)):
             raise NotImplementedError(
                 f"the kernels of {name} have no forward-mode derivative; pass backend='reference'"
             )
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        if torch.is_grad_enabled() and internals.any_requires_grad(*arguments) and takes_over():
             return record(keyset, *arguments)
         return stock_kernel(keyset, *arguments)
 
     # These take precedence over the key "Autograd", which holds the stock kernel.
     for key in ("AutogradCPU", "AutogradCUDA"):
-        op._lib.impl(op._name, kernel, key, with_keyset=True)
+        internals.register_kernel(op, key, kernel)
 
 
 def _has_tangent(argument: object) -> bool:
@@ -103,7 +96,7 @@ def register_vmap_loop(op: CustomOpDef) -> None:
     def loop(info: Any, axes: tuple[Any, ...], *arguments: Any) -> tuple[Any, int | None]:
         if info.batch_size == 0:
             raise NotImplementedError("the kernels have no vmap over an empty axis; pass backend='reference'")
-        for parameter, x, axis in zip(op._opoverload._schema.arguments, arguments, axes, strict=False):
+        for parameter, x, axis in zip(internals.schema_of(op).arguments, arguments, axes, strict=False):
             if parameter.is_write and x is not None and axis is None:
                 raise ValueError(f"vmap must map over {parameter.name}, or every sample would write to the same one")
         samples = [
@@ -112,6 +105,6 @@ def register_vmap_loop(op: CustomOpDef) -> None:
         ]
         if samples[0] is None:
             return None, None
-        return tree_map(lambda *outputs: torch.stack(outputs), *samples), 0
+        return internals.tree_map(lambda *outputs: torch.stack(outputs), *samples), 0
 
     op.register_vmap(loop)

@@ -5,12 +5,15 @@ import torch
 from torch import Tensor
 
 from ..arguments import FLOATS, KERNEL_FLOATS, check_number, check_shape, check_tensor
+from ..internals import in_any_autocast
 
 LARGEST_HEAD_SIZE = 256
 
 
 def autocast(*tensors: Tensor) -> list[Tensor]:
     """Cast as autocast does for `scaled_dot_product_attention`. Whatever the checks will refuse passes through."""
+    if not in_any_autocast():
+        return list(tensors)
     kind = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
     if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
         return list(tensors)
