@@ -10,7 +10,7 @@ from torch import Tensor
 from .._common.device import device_info, on_device
 from .._common.launch_cache import Launch
 from .._common.overlap import is_same_view
-from .._norm.kernels.backward import norm_backward_kernel
+from .._norm.kernels.norm_backward import norm_backward_kernel
 from . import tuning
 from .form import Form
 from .kernels.rotate import rotate_kernel
