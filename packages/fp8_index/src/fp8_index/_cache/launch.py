@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._common.device import device_info, on_device
 from .._score.launch import power_of_two
-from .kernels.quantize import quantize_kernel, write_cache_kernel
+from .kernels.quantize import quantize_kernel
+from .kernels.write_cache import write_cache_kernel
 
 _ELEMENTS_PER_PROGRAM = 2048
 

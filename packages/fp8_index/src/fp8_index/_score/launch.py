@@ -10,9 +10,9 @@ from .._common.device import device_info, on_device
 from .._common.gluon import has_gluon
 from .._common.launch_cache import Launch
 from . import tuning
+from .kernels.fill_tails import fill_tails_kernel
 from .kernels.schedule import SETUP_STEPS
 from .kernels.score import score_kernel
-from .kernels.tails import fill_tails_kernel
 
 _NARROWEST_MATMUL = 16
 _TAIL_COLUMNS = 4096

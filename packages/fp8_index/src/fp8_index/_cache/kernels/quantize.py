@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-from ..._score.kernels.e4m3 import store_e4m3
+from .e4m3 import store_e4m3
 
 _EXPONENT = tl.constexpr(0x7F800000)
 
 
 @triton.jit
-def _quantize_rows(x: tl.tensor, ue8m0: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def quantize_rows(x: tl.tensor, ue8m0: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     # As integers, magnitudes keep their order and NaN is above them all, so a NaN reaches the scale.
     amax = tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1).to(tl.float32, bitcast=True)
     scale = tl.div_rn(tl.where(amax < 1e-4, 1e-4, amax), 448.0)
@@ -40,38 +40,6 @@ def quantize_kernel(
     x += (index % inner_rows).to(tl.int64) * strides[2]
     index //= inner_rows
     x += (index // middle_rows).to(tl.int64) * strides[0] + (index % middle_rows).to(tl.int64) * strides[1]
-    scaled, scale = _quantize_rows(tl.load(x[:, None] + feature * strides[3], live, 0.0).to(tl.float32), ue8m0)
+    scaled, scale = quantize_rows(tl.load(x[:, None] + feature * strides[3], live, 0.0).to(tl.float32), ue8m0)
     store_e4m3(values + row[:, None] * SIZE + feature, scaled, live)
     tl.store(scales + row, scale, row < rows)
-
-
-@triton.jit(do_not_specialize=["slot_mapping", "stride_slot", "tokens", "slots", "ue8m0"])
-def write_cache_kernel(
-    k: tl.tensor,
-    strides: tl.tuple,
-    k_cache: tl.tensor,
-    key_strides: tl.tuple,
-    k_s_cache: tl.tensor,
-    scale_strides: tl.tuple,
-    slot_mapping: tl.tensor,
-    stride_slot: tl.tensor,
-    tokens: tl.tensor,
-    slots: tl.tensor,
-    ue8m0: tl.tensor,
-    PAGE_SIZE: tl.constexpr,
-    SIZE: tl.constexpr,
-    BLOCK_ROWS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-) -> None:
-    token = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    feature = tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :]
-    slot = tl.load(slot_mapping + token * stride_slot, token < tokens, -1).to(tl.int64)
-    key = tl.load(
-        k + token[:, None] * strides[0] + feature * strides[1], (token < tokens)[:, None] & (feature < SIZE), 0.0
-    )
-    scaled, scale = _quantize_rows(key.to(tl.float32), ue8m0)
-    in_pool = (slot >= 0) & (slot < slots)
-    page, place = slot // PAGE_SIZE, slot % PAGE_SIZE
-    k_cache += page * key_strides[0] + place * key_strides[1]
-    store_e4m3(k_cache[:, None] + feature * key_strides[2], scaled, in_pool[:, None] & (feature < SIZE))
-    tl.store(k_s_cache + page * scale_strides[0] + place * scale_strides[1], scale, in_pool)

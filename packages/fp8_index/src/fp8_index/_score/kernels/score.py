@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .e4m3 import as_matmul_operand
+from ..._cache.kernels.e4m3 import as_matmul_operand
 from .operands import load_pages, load_queries, load_weights, locate_keys
 from .share import UNSPECIALIZED, score_share
 

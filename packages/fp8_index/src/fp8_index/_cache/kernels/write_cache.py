@@ -1,0 +1,39 @@
+"""Quantises keys as `quantize.py` does, and stores each in its slot. One program owns BLOCK_ROWS keys."""
+
+import triton
+import triton.language as tl
+
+from .e4m3 import store_e4m3
+from .quantize import quantize_rows
+
+
+@triton.jit(do_not_specialize=["slot_mapping", "stride_slot", "tokens", "slots", "ue8m0"])
+def write_cache_kernel(
+    k: tl.tensor,
+    strides: tl.tuple,
+    k_cache: tl.tensor,
+    key_strides: tl.tuple,
+    k_s_cache: tl.tensor,
+    scale_strides: tl.tuple,
+    slot_mapping: tl.tensor,
+    stride_slot: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    ue8m0: tl.tensor,
+    PAGE_SIZE: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    feature = tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :]
+    slot = tl.load(slot_mapping + token * stride_slot, token < tokens, -1).to(tl.int64)
+    key = tl.load(
+        k + token[:, None] * strides[0] + feature * strides[1], (token < tokens)[:, None] & (feature < SIZE), 0.0
+    )
+    scaled, scale = quantize_rows(key.to(tl.float32), ue8m0)
+    in_pool = (slot >= 0) & (slot < slots)
+    page, place = slot // PAGE_SIZE, slot % PAGE_SIZE
+    k_cache += page * key_strides[0] + place * key_strides[1]
+    store_e4m3(k_cache[:, None] + feature * key_strides[2], scaled, in_pool[:, None] & (feature < SIZE))
+    tl.store(k_s_cache + page * scale_strides[0] + place * scale_strides[1], scale, in_pool)
