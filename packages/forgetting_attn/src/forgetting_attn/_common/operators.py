@@ -43,6 +43,8 @@ class InPlace(NamedTuple):
 
     with_gradient: Callable[..., None]
     """Takes the tensors and the options, and runs in the operator's place when a tensor needs a gradient."""
+    is_safe: Callable[..., bool] = lambda *_: True
+    """Takes the real tensors. If they overlap so that the launcher cannot write to them, `with_gradient` runs too."""
 
 
 class Operator:
@@ -135,6 +137,8 @@ class Operator:
         tensors, options = self._split(arguments)
         key, call = look_up(self._launcher, tensors, options)
         if call is None:
+            if isinstance(self._gradient, InPlace) and not self._gradient.is_safe(*tensors):
+                return self._gradient.with_gradient(*tensors, options)
             call = prepare_call(key, self._launcher, tensors, self._outputs(*tensors, options), options)
         return self._as_returned(call(*tensors))
 
