@@ -7,7 +7,7 @@ from torch.nn.functional import rms_norm
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits, output_and_grads, scrambled, spread_out
 from rotary import reference, rms_norm_rotary
-from rotary._rotate import tuning
+from rotary._norm import tuning
 
 
 def random_inputs(device, lead=(2, 5), heads=(4, 2), size=32, width=32, dtype=torch.bfloat16):
@@ -71,6 +71,26 @@ def test_any_strides_and_ranks(device, lead):
     check([scrambled(x) for x in random_inputs(device, lead)])
 
 
+@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3, 4), (1, 0, 2, 3, 4), (0, 1, 3, 2, 4)])
+def test_five_axes_in_other_orders(device, order, traced):
+    q, k, *others = random_inputs(device, (2, 3, 5))
+    states = [x.permute(order).contiguous().permute(order) for x in (q, k)]
+    check([*states, *others], testing.compiled(rms_norm_rotary) if traced else rms_norm_rotary)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_gradients_without_keys(device, traced):
+    q, _, weight, _, cos, sin = random_inputs(device)
+
+    def run(function, q, weight):
+        return output_and_grads(lambda q, weight: function(q, None, weight, None, cos, sin)[0], (q, weight), q)
+
+    actual = run(testing.compiled(rms_norm_rotary) if traced else rms_norm_rotary, q, weight)
+    for got, wanted in zip(actual, run(reference.rms_norm_rotary, q.double(), weight.double()), strict=True):
+        assert_close(got, wanted)
+
+
 def test_offsets_beyond_int32(device):
     q, *others = random_inputs(device, (2, 3))
     check([spread_out(q, 1), *others])
@@ -98,7 +118,7 @@ def test_repeated_inference(device, with_keys):
 @pytest.mark.parametrize(
     ("tiles", "backward"),
     [
-        (tuning.HOPPER["norm"], tuning.HOPPER_BACKWARD),
+        (tuning.HOPPER, tuning.HOPPER_BACKWARD),
         (tuning.PORTABLE, tuning.PORTABLE_BACKWARD),
     ],
 )

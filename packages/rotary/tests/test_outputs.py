@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from kernel_shared.testing import assert_same_bits, output_and_grads
+from kernel_shared.testing import assert_same_bits, output_and_grads, recorded_preparations
 from rotary import apply_rotary_pos_emb, reference
-from rotary._rotate import launch as rotate_launch
 
 
 @pytest.fixture
@@ -31,16 +30,18 @@ def test_in_place_on_a_slice_of_the_features(device, backend, tables):
     assert_same_bits(buffer, expected)
 
 
-def test_fused_projection_is_rotated_where_it_lies(device, tables, monkeypatch):
+def test_fused_projection_is_rotated_where_it_lies(device, tables):
     qkv = torch.randn(2, 5, 8, 64, device=device)
     q, k, v = qkv.split([4, 2, 2], -2)
     expected = torch.cat((*reference.apply_rotary_pos_emb(q, k, *tables), v), -2)
-    launches, launch = [], rotate_launch.rotate
-    monkeypatch.setattr(rotate_launch, "rotate", lambda *args: (launches.append(args), launch(*args)))
-    apply_rotary_pos_emb(q, k, *tables, q, k)
+    with recorded_preparations() as prepared:
+        apply_rotary_pos_emb(q, k, *tables, q, k)
     assert_same_bits(qkv, expected)
-    ((_, _, q_out, k_out, *_),) = launches
-    assert q_out is q and k_out is k
+    (recorder,) = prepared
+    (launch,) = recorder.steps
+    # The kernel's outputs are the fifth and sixth arguments of the call, and nothing is allocated.
+    assert [recorder.locate(out) for out in launch.arguments[2:4]] == [(4, 0), (5, 0)]
+    assert all(buffer is None for buffer in recorder.buffers[6:])
 
 
 @pytest.mark.parametrize("overlap", ["swapped", "k inside q", "shifted"])

@@ -59,6 +59,20 @@ def test_any_strides_without_keys(device, backend):
     assert_same_bits(query, expected)
 
 
+@pytest.mark.parametrize("through_operator", [False, True])
+def test_keys_that_move_onto_the_queries(device, through_operator):
+    positions, qkv, cache = random_inputs(device)
+    for start in (4, 2, 4):
+        actual, expected = qkv.view(9, 8, 32).repeat(2, 1, 1, 1)
+        rotary_embedding(positions, expected[:, :4], expected[:, start : start + 4], 32, cache, backend="reference")
+        query, key = actual[:, :4], actual[:, start : start + 4]
+        if through_operator:
+            torch.ops.rotary.rotate_in_place(query, key, cache[None], positions[None], False)
+        else:
+            rotary_embedding(positions, query, key, 32, cache)
+        assert_same_bits(actual, expected)
+
+
 def test_positions_outside_the_cache(device, backend):
     _, qkv, cache = random_inputs(device, (5,))
     positions = torch.tensor([-1, 50, 2**32 + 3, -(2**63), 49], device=device)

@@ -67,7 +67,7 @@ def test_reruns_give_the_same_bits(device):
 def test_opcheck(device):
     q, k, cos, sin = random_inputs(device)
     results = torch.library.opcheck(
-        ops._rotate_op, (q.requires_grad_(), k.requires_grad_(), cos, sin, None, *[False] * 4)
+        ops.FORWARD.op, (q.requires_grad_(), k.requires_grad_(), cos, sin, None, *[False] * 4)
     )
     assert set(results.values()) == {"SUCCESS"}
 
@@ -92,9 +92,9 @@ def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
     assert_same_bits(both(*inputs), (expected, expected))
     launch = importlib.import_module(f"{copy.__name__}._rotate.launch")
 
-    def write_zeros(q, k, q_out, k_out, *_, **__):
-        q_out.zero_()
-        k_out.zero_()
+    def write_zeros(recorder, states, *_):
+        for out in states[2:]:
+            recorder.run(torch.Tensor.zero_, out)
 
     monkeypatch.setattr(launch, "rotate", write_zeros)
     testing.forget_prepared_calls()

@@ -1,10 +1,13 @@
 """A call that repeats an earlier layout skips work on the host, and stays right when anything else changes."""
 
+import functools
+
 import pytest
 import torch
 
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits
+from kernel_shared.repeated_calls import assert_every_parameter_counts
+from kernel_shared.testing import assert_same_bits, recorded_preparations
 from rotary import apply_rotary_pos_emb, reference, rms_norm_rotary, rotary_embedding
 from rotary._rotate import checks
 
@@ -17,6 +20,65 @@ def tables(device):
 def check(q, k, tables, q_embed=None, k_embed=None, **options):
     expected = reference.apply_rotary_pos_emb(q, k, *tables, **options)
     assert_same_bits(apply_rotary_pos_emb(q, k, *tables, q_embed, k_embed, **options), expected)
+
+
+def random_arguments(device, needs_grad, **shapes):
+    """The tables are narrow enough for either pairing."""
+    shapes = {"q": (2, 5, 4, 32), "k": (2, 5, 2, 32), **shapes}
+    leaves = {name: torch.randn(shape, device=device, requires_grad=needs_grad) for name, shape in shapes.items()}
+    return leaves | {name: torch.randn(5, 16, device=device) for name in ("cos", "sin")}
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_every_parameter_of_the_rotation_counts(device, needs_grad):
+    arguments, changes = (random_arguments(device, needs_grad) for _ in range(2))
+    changes |= {f"{name}_embed": torch.zeros_like(arguments[name]) for name in "qk"} | {"complex_mode": True}
+    assert_every_parameter_counts(apply_rotary_pos_emb, arguments, changes)
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_every_parameter_of_the_norm_counts(device, needs_grad):
+    arguments, changes = (random_arguments(device, needs_grad, q_weight=(32,), k_weight=(32,)) for _ in range(2))
+    assert_every_parameter_counts(rms_norm_rotary, arguments, changes | {"eps": 0.5, "complex_mode": True})
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_every_parameter_of_the_rotation_by_position_counts(device, needs_grad):
+    @functools.wraps(rotary_embedding)
+    def on_copies(query, key, **others):
+        """A leaf that needs a gradient cannot be written."""
+        query, key = query.clone(), key.clone()
+        rotary_embedding(query=query, key=key, **others)
+        return query, key
+
+    def draw(head_size, is_neox):
+        query, key = (torch.randn(5, width, device=device, requires_grad=needs_grad) for width in (128, 64))
+        tables = {"positions": torch.randperm(50, device=device)[:5], "cos_sin_cache": torch.randn(50, 16).to(device)}
+        return {"query": query, "key": key, "head_size": head_size, "is_neox": is_neox, **tables}
+
+    assert_every_parameter_counts(on_copies, draw(32, True), draw(16, False))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("with_keys", [False, True])
+@pytest.mark.parametrize("function", [apply_rotary_pos_emb, rms_norm_rotary])
+def test_a_repeated_training_call_prepares_nothing(device, monkeypatch, function, with_keys, autocast):
+    weights = {"q_weight": (32,), "k_weight": (32,)} if function is rms_norm_rotary else {}
+    arguments = random_arguments(device, True, **weights)
+    arguments = {name: x if with_keys or not name.startswith("k") else None for name, x in arguments.items()}
+    leaves = [x for x in arguments.values() if x is not None and x.requires_grad]
+
+    def step():
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+            outputs = [x for x in function(**arguments) if x is not None]
+            return outputs, torch.autograd.grad(outputs, leaves, outputs)
+
+    with recorded_preparations() as prepared:
+        first = step()
+        assert len(prepared) == 2
+        monkeypatch.setattr(checks, "check_rotation", None)
+        assert_same_bits(step(), first)
+        assert len(prepared) == 2
 
 
 @pytest.mark.parametrize("in_place", [False, True])

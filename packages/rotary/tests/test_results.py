@@ -6,6 +6,7 @@ import torch
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, scrambled, spread_out
 from rotary import apply_rotary_pos_emb, reference
+from rotary._norm import tuning as norm_tuning
 from rotary._rotate import tuning
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -150,7 +151,7 @@ def test_empty(device, lead, heads):
     assert_matches_reference(*random_inputs(device, lead, heads))
 
 
-@pytest.mark.parametrize("tiles", sorted({*tuning.HOPPER.values(), tuning.PORTABLE}))
+@pytest.mark.parametrize("tiles", sorted({*tuning.HOPPER.values(), norm_tuning.HOPPER, tuning.PORTABLE}))
 def test_every_tile_row(device, monkeypatch, tiles):
     monkeypatch.setattr(tuning, "select_tiles", lambda *_: tiles)
     assert_matches_reference(*random_inputs(device, (37,), (16, 8), 64, 64, torch.bfloat16))

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits
-from rotary._common.launch_cache import Launch
-from rotary.integrations.transformers import patch
+from kernel_shared.testing import assert_same_bits, recorded_preparations
+from rotary.integrations._probe import identify
+from rotary.integrations.transformers import _Rotation, patch
 
 transformers = pytest.importorskip("transformers")
 
@@ -30,13 +30,6 @@ FAMILIES = {
     "GptOss": GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"},
     "DeepseekV3": LATENT,
 }
-
-
-@pytest.fixture
-def launches(monkeypatch):
-    seen, launch = [], Launch.__call__
-    monkeypatch.setattr(Launch, "__call__", lambda *arguments: seen.append(1) or launch(*arguments))
-    return seen
 
 
 @pytest.fixture
@@ -68,57 +61,78 @@ def train_step(model, tokens):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_outputs_and_gradients(small, tokens, launches, family, dtype):
+def test_outputs_and_gradients(small, tokens, launched, family, dtype):
     model = small(family).to(dtype)
     expected = train_step(model, tokens)
     change = patch(model)
     assert len(change.patched) == 1 and not change.left_alone
     actual = train_step(model, tokens)
-    assert len(launches) == 2
+    assert len(launched) == 2
     assert_same_logits(actual[0], expected[0], dtype)
     for got, wanted in zip(actual[1:], expected[1:], strict=True):
         assert_close(got, wanted, rms=TOLERANCE[dtype])
 
 
+@pytest.mark.parametrize("head_axis", [1, 2])
+def test_a_repeated_call_makes_no_views_and_any_gradient_flows(device, head_axis):
+    original = transformers.models.llama.modeling_llama.apply_rotary_pos_emb
+    ours = _Rotation("layer", set(), original, *identify(original))
+    # With as many heads as tokens, only the head axis tells the two calls apart.
+    q, k = (torch.randn(2, 3, 3, 8, device=device, requires_grad=True) for _ in range(2))
+    tables, grads = torch.randn(2, 2, 3, 8, device=device), torch.randn(2, 2, *q.shape, device=device).unbind()
+
+    def step(function, axis):
+        outputs = function(q, k, *tables, unsqueeze_dim=axis)
+        plain = torch.autograd.grad(outputs, (q, k), [grad[0] for grad in grads], retain_graph=True)
+        return outputs, plain, torch.autograd.grad(outputs, (q, k), grads, is_grads_batched=True)
+
+    for axis in (3 - head_axis, head_axis):
+        assert_same_bits(step(ours, axis), step(original, axis))
+    with recorded_preparations() as prepared:
+        (q_out, k_out), *_ = step(ours, head_axis)
+    assert not prepared and q_out.grad_fn is k_out.grad_fn
+    assert q_out.grad_fn.next_functions[0][0].variable is q
+
+
 @pytest.mark.parametrize("family", ["Llama", "Cohere"])
 @torch.no_grad()
-def test_autocast(small, tokens, launches, family):
+def test_autocast(small, tokens, launched, family):
     model = small(family)
     with torch.autocast(tokens.device.type, torch.bfloat16):
         expected = model(tokens).logits
         patch(model)
         assert_same_logits(model(tokens).logits, expected, torch.bfloat16)
-    assert launches
+    assert launched
 
 
 @torch.no_grad()
-def test_only_this_model_changes_and_undo_restores_it(small, tokens, launches):
+def test_only_this_model_changes_and_undo_restores_it(small, tokens, launched):
     model, other = small(num_hidden_layers=2), small()
     with patch(model) as change:
         assert str(change).startswith("Patched model.layers.0.self_attn and 1 more: apply_rotary_pos_emb pairs halves")
         assert set(patch(model).left_alone.values()) == {"it is already patched"}
         other(tokens)
-        assert not launches
+        assert not launched
         copy.deepcopy(model)(tokens)
-        assert len(launches) == 2
+        assert len(launched) == 2
     change.undo()
     model(tokens)
-    assert len(launches) == 2 and "forward" not in vars(model.model.layers[0].self_attn)
+    assert len(launched) == 2 and "forward" not in vars(model.model.layers[0].self_attn)
 
 
 @torch.no_grad()
-def test_wrappers_around_forward_survive(small, tokens, launches):
+def test_wrappers_around_forward_survive(small, tokens, launched):
     model = small()
     layer, change = model.model.layers[0].self_attn, patch(model)
     wrapper = layer.forward = functools.partial(layer.forward)
     change.undo()
     model(tokens)
-    assert layer.forward is wrapper and not launches
+    assert layer.forward is wrapper and not launched
     assert "wrapped" in patch(model).left_alone["model.layers.0.self_attn"]
 
 
 @torch.no_grad()
-def test_a_layer_hooked_as_accelerate_does(small, tokens, launches):
+def test_a_layer_hooked_as_accelerate_does(small, tokens, launched):
     model = small()
     layer = model.model.layers[0].self_attn
     layer._hf_hook, layer._old_forward = object(), layer.forward
@@ -126,31 +140,31 @@ def test_a_layer_hooked_as_accelerate_does(small, tokens, launches):
     with patch(model):
         model(tokens)
     model(tokens)
-    assert len(launches) == 1
+    assert len(launched) == 1
 
 
 @pytest.mark.parametrize("family", ["Llama", "DeepseekV3"])
 @torch.no_grad()
-def test_compile_runs_the_kernel(small, tokens, launches, family):
+def test_compile_runs_the_kernel(small, tokens, launched, family):
     model = small(family)
     expected = model(tokens, use_cache=False).logits
     patch(model)
     torch.compiler.reset()
     compiled = torch.compile(model, backend="eager", fullgraph=True, dynamic=True)
     assert_same_logits(compiled(tokens, use_cache=False).logits, expected, torch.float32)
-    assert launches
+    assert launched
     model(tokens)  # This adds to the report's `ran`.
     with torch.compiler.set_stance("fail_on_recompile"):
         compiled(tokens, use_cache=False)
 
 
-def layers_that_launch(model, launches, *inputs, **options):
+def layers_that_launch(model, launched, *inputs, **options):
     """Runs a forward pass, and returns its output and the names of the attention layers that launched the kernel."""
     names, hooks = set(), []
     for name, module in model.named_modules():
         if type(module).__name__.endswith("Attention"):
-            hooks.append(module.register_forward_pre_hook(lambda *_: launches.clear()))
-            hooks.append(module.register_forward_hook(lambda *_, name=name: names.add(name) if launches else None))
+            hooks.append(module.register_forward_pre_hook(lambda *_: launched.clear()))
+            hooks.append(module.register_forward_hook(lambda *_, name=name: names.add(name) if launched else None))
     with torch.no_grad():
         output = model(*inputs, **options)[0]
     for hook in hooks:
@@ -175,26 +189,26 @@ LOCAL_THEN_GLOBAL = GROUPED | {"layer_types": ["sliding_attention", "full_attent
         ("GraniteSWA", LOCAL_THEN_GLOBAL | {"layer_rope_theta": [1e4, 0]}, [0], True),
     ],
 )
-def test_the_report_agrees_with_a_forward_pass(small, tokens, launches, family, changes, rotating, decided_by_inputs):
+def test_the_report_agrees_with_a_forward_pass(small, tokens, launched, family, changes, rotating, decided_by_inputs):
     model = small(family, num_hidden_layers=2, **changes).eval()
     layers = [name for name, module in model.named_modules() if type(module).__name__.endswith("Attention")]
-    expected, _ = layers_that_launch(model, launches, tokens)
+    expected, _ = layers_that_launch(model, launched, tokens)
     change = patch(model)
-    actual, launched = layers_that_launch(model, launches, tokens)
-    assert set(change.patched) == (set(layers) if decided_by_inputs else launched)
-    assert launched == change.ran == {layers[index] for index in rotating}
+    actual, launching = layers_that_launch(model, launched, tokens)
+    assert set(change.patched) == (set(layers) if decided_by_inputs else launching)
+    assert launching == change.ran == {layers[index] for index in rotating}
     assert list(change.conditional) == (layers if decided_by_inputs else [])
     assert sorted([*change.patched, *change.left_alone]) == layers
     assert_same_logits(actual, expected, torch.float32)
 
 
 @pytest.mark.parametrize("interleave", [True, False])
-def test_only_the_function_that_a_flag_chooses_counts(small, tokens, launches, monkeypatch, interleave):
+def test_only_the_function_that_a_flag_chooses_counts(small, tokens, launched, monkeypatch, interleave):
     model = small("DeepseekV3", rope_interleave=interleave)
     source = sys.modules[type(model).__module__]
     monkeypatch.setattr(source, "apply_rotary_pos_emb_interleave", lambda q, k, cos, sin: (q, k))
     change = patch(model)
-    assert set(change.patched) == layers_that_launch(model, launches, tokens)[1]
+    assert set(change.patched) == layers_that_launch(model, launched, tokens)[1]
     assert ("apply_rotary_pos_emb_interleave did not match" in str(change)) == interleave
 
 
@@ -204,27 +218,27 @@ def test_a_call_with_another_head_axis_is_left_alone(device):
     assert not change.patched and "arguments that the probe does not cover" in str(change)
 
 
-def test_fewer_queries_than_keys(device, launches):
+def test_fewer_queries_than_keys(device, launched):
     config = transformers.MuseGlimmerAssistantConfig(**SMALL | GROUPED, target_layer_ids=[0])
     model = transformers.AutoModel.from_config(config).to(device)
     change = patch(model)
     noise, context = torch.randn(2, 1, 3, 64, device=device)
-    _, launched = layers_that_launch(model, launches, noise_embeds=noise, context_hidden_states=context)
-    assert launched == change.ran == set()
+    _, launching = layers_that_launch(model, launched, noise_embeds=noise, context_hidden_states=context)
+    assert launching == change.ran == set()
     assert str(change).startswith("May not run the kernel in layers.0.self_attn: it does only if there are as many")
 
 
 @pytest.mark.parametrize("place", ["cpu", torch.float64])
-def test_a_model_that_has_yet_to_be_moved(small, tokens, launches, monkeypatch, place):
+def test_a_model_that_has_yet_to_be_moved(small, tokens, launched, monkeypatch, place):
     model = small().to(place)
     with monkeypatch.context() as without_interpreter:
         if place == "cpu":
             without_interpreter.delenv("TRITON_INTERPRET", raising=False)
         change = patch(model)
-        assert not layers_that_launch(model, launches, tokens.to(model.device))[1]
+        assert not layers_that_launch(model, launched, tokens.to(model.device))[1]
     assert str(change).startswith("May not run the kernel") and change.patched.keys() == change.conditional.keys()
     model.to(tokens.device, torch.float32)
-    assert set(change.conditional) == layers_that_launch(model, launches, tokens)[1] == {"model.layers.0.self_attn"}
+    assert set(change.conditional) == layers_that_launch(model, launched, tokens)[1] == {"model.layers.0.self_attn"}
 
 
 @pytest.mark.parametrize(
@@ -244,7 +258,7 @@ def test_a_model_that_has_yet_to_be_moved(small, tokens, launches, monkeypatch, 
         ("return rotate(q, k, cos, sin)  # no source", "conditional"),
     ],
 )
-def test_forwards_in_other_styles(device, launches, tmp_path, body, verdict):
+def test_forwards_in_other_styles(device, launched, tmp_path, body, verdict):
     file = tmp_path / "layer.py"
     source = f"def forward(self, q, k, cos, sin):\n    {body}\n".replace("rotate", "apply_rope")
     if "no source" not in body:
@@ -255,11 +269,11 @@ def test_forwards_in_other_styles(device, launches, tmp_path, body, verdict):
     change = patch(layer)
     layer(*torch.randn(2, 1, 2, 3, 8, device=device), *torch.randn(2, 1, 3, 8, device=device))
     assert list(getattr(change, verdict)) == ["Layer"]
-    assert bool(launches) == (verdict != "left_alone")
+    assert bool(launched) == (verdict != "left_alone")
 
 
 @torch.no_grad()
-def test_results_suit_fused_attention_when_features_are_strided(small, tokens, launches, monkeypatch):
+def test_results_suit_fused_attention_when_features_are_strided(small, tokens, launched, monkeypatch):
     model = small("Zaya", **GROUPED, num_experts=2, moe_intermediate_size=16, experts_implementation="eager")
     model.set_attn_implementation("sdpa")
     strides, attend = [], torch.nn.functional.scaled_dot_product_attention
@@ -272,7 +286,7 @@ def test_results_suit_fused_attention_when_features_are_strided(small, tokens, l
     expected = model(tokens, use_cache=False).logits
     patch(model)
     assert_same_logits(model(tokens, use_cache=False).logits, expected, torch.float32)
-    assert launches and strides == [(1, 1)] * 2
+    assert launched and strides == [(1, 1)] * 2
 
 
 @pytest.mark.parametrize("family", ["NanoChat", "GPTJ"])
@@ -297,7 +311,7 @@ def test_trainable_angles_keep_their_gradient(small, device):
     assert tables.grad.any()
 
 
-def test_pretrained_model(device, launches):
+def test_pretrained_model(device, launched):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name)
@@ -309,11 +323,11 @@ def test_pretrained_model(device, launches):
     text = generate()
     with patch(model):
         assert generate().equal(text) and "Paris" in tokenizer.decode(text[0])
-    assert len(launches) == 30 * 2
+    assert len(launched) == 30 * 2
 
     del model.model.layers[4:]  # The interpreter is slow.
     step = train_step(model, prompt.input_ids)
     patch(model)
     for got, wanted in zip(train_step(model, prompt.input_ids), step, strict=True):
         assert_close(got, wanted, rms=1e-5)
-    assert len(launches) == 30 * 2 + 4 * 2
+    assert len(launched) == 30 * 2 + 4 * 2

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from . import reference
 from ._common.dispatch import Backend, uses_triton
-from ._common.launch_cache import SHORTCUTS, shortcut_key
+from ._common.launch_cache import find_call
+from ._norm import checks as norm_checks
 from ._norm import ops as norm_ops
 from ._rotate import checks
 from ._rotate import ops as rotate_ops
-from ._rotate.form import Form
 
 
 @overload
@@ -65,20 +65,20 @@ def apply_rotary_pos_emb(
         The rotated q, and the rotated k or `None`. Gradients flow to q and k. Tables that require a gradient need
         `backend="reference"`.
     """
-    key = shortcut_key((q, k, cos, sin, q_embed, k_embed), (complex_mode, backend, q_embed is q))
-    if (
-        key is not None
-        and (shortcut := SHORTCUTS.get(key))
-        and (result := shortcut(q, k, cos, sin, None, q_embed, k_embed))
-    ):
-        return result
-
-    checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
-    if not uses_triton(backend, q.device):
-        return reference.apply_rotary_pos_emb(q, k, cos, sin, q_embed, k_embed, complex_mode)
-    checks.check_kernel_limits(q, cos, sin)
-    cos, sin = checks.as_batched(cos, q), checks.as_batched(sin, q)
-    return rotate_ops.rotate(q, k, cos, sin, None, q_embed, k_embed, Form(complex_mode, per_pair=complex_mode), key)
+    has_outputs = q_embed is not None or k_embed is not None
+    tensors = (q, k, cos, sin, q_embed, k_embed) if has_outputs else (q, k, cos, sin, None)
+    # With `in_place` in the key, calls in place and into other tensors do not evict each other.
+    options = rotate_ops.Options(complex_mode, complex_mode, backend, q_embed is q)
+    key, call = find_call(apply_rotary_pos_emb, tensors, options)
+    if call is None:
+        checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
+        if not uses_triton(backend, q.device):
+            return reference.apply_rotary_pos_emb(q, k, cos, sin, q_embed, k_embed, complex_mode)
+        checks.check_kernel_limits(q, cos, sin)
+        checks.as_batched(cos, q)  # This refuses the shapes that it cannot view.
+        call = (rotate_ops.prepare_into if has_outputs else rotate_ops.prepare)(key, tensors, options)
+    q_out, k_out = call(*tensors)
+    return q_out if q_embed is None else q_embed, k_out if k_embed is None else k_embed
 
 
 def rotary_embedding(
@@ -103,18 +103,16 @@ def rotary_embedding(
         is_neox: True pairs feature i with i + R/2, and False pairs 2i with 2i + 1.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
     """
-    layout = shortcut_key((query, key, positions, cos_sin_cache), (head_size, is_neox, backend))
-    shortcut = None if layout is None else SHORTCUTS.get(layout)
-    if shortcut and shortcut(query, key, cos_sin_cache, cos_sin_cache, positions, query, key):
-        return
-
-    q, k = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
-    if not uses_triton(backend, query.device):
-        reference.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
-        return
-    checks.check_cache_kernel_limits(query, cos_sin_cache)
-    positions = positions[None] if positions.ndim == 1 else positions
-    rotate_ops.rotate_by_position(q, k, cos_sin_cache[None], positions, not is_neox, layout)
+    tensors, options = (query, key, cos_sin_cache, positions), rotate_ops.CacheOptions(head_size, is_neox, backend)
+    call_key, call = find_call(rotary_embedding, tensors, options)
+    if call is None:
+        heads = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
+        if not uses_triton(backend, query.device):
+            reference.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
+            return
+        checks.check_cache_kernel_limits(query, cos_sin_cache)
+        call = rotate_ops.prepare_in_place(call_key, tensors, heads, options._replace(interleaved=not is_neox))
+    call(*tensors)
 
 
 @overload
@@ -167,13 +165,13 @@ def rms_norm_rotary(
         New q and k in their own dtype. The arithmetic is float32, rounded once. Gradients flow to q, k and both
         weights.
     """
-    key = shortcut_key((q, k, q_weight, k_weight, cos, sin), ("norm", eps, complex_mode, backend))
-    if key is not None and (shortcut := SHORTCUTS.get(key)):
-        return shortcut(q, k, q_weight, k_weight, cos, sin)
-
-    checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
-    if not uses_triton(backend, q.device):
-        return reference.rms_norm_rotary(q, k, q_weight, k_weight, cos, sin, eps, complex_mode=complex_mode)
-    checks.check_norm_kernel_limits(q, q_weight, k_weight, cos, sin)
-    cos, sin = checks.as_batched(cos, q), checks.as_batched(sin, q)
-    return norm_ops.norm_and_rotate(q, k, q_weight, k_weight, cos, sin, complex_mode, eps, key)
+    tensors, options = (q, k, q_weight, k_weight, cos, sin), norm_ops.Options(complex_mode, eps, backend)
+    key, call = find_call(rms_norm_rotary, tensors, options)
+    if call is None:
+        norm_checks.check_norm(*tensors, eps, complex_mode)
+        if not uses_triton(backend, q.device):
+            return reference.rms_norm_rotary(*tensors, eps, complex_mode=complex_mode)
+        norm_checks.check_kernel_limits(q, q_weight, k_weight, cos, sin)
+        checks.as_batched(cos, q)  # This refuses the shapes that it cannot view.
+        call = norm_ops.prepare(key, tensors, options)
+    return call(*tensors)

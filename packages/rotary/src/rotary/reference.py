@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ._norm.checks import check_norm
 from ._rotate import checks
 from ._rotate.form import Form
 from ._rotate.formula import rotate
@@ -64,7 +65,7 @@ def rms_norm_rotary(
     complex_mode: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """See `rms_norm_rotary` in the package. Here the tables get gradients too."""
-    checks.check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
+    check_norm(q, k, q_weight, k_weight, cos, sin, eps, complex_mode)
 
     def norm_and_rotate(x: Tensor, weight: Tensor) -> Tensor:
         wide = x.to(torch.promote_types(x.dtype, torch.float32))

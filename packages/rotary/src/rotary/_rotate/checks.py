@@ -3,16 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._common.arguments import (
-    FLOATS,
-    INDICES,
-    KERNEL_FLOATS,
-    check_flag,
-    check_int,
-    check_number,
-    check_shape,
-    check_tensor,
-)
+from .._common.arguments import FLOATS, INDICES, KERNEL_FLOATS, check_flag, check_int, check_shape, check_tensor
 from .._common.overlap import repeats_elements
 
 
@@ -59,34 +50,6 @@ def check_constant_tables(need_gradient: bool) -> None:
         )
 
 
-def check_norm(
-    q: Tensor,
-    k: Tensor | None,
-    q_weight: Tensor,
-    k_weight: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float,
-    complex_mode: bool,
-) -> None:
-    check_rotation(q, k, cos, sin, None, None, complex_mode)
-    _check_weight("q_weight", q_weight, q)
-    if k is not None:
-        _check_weight("k_weight", k_weight, q)
-    elif k_weight is not None:
-        raise ValueError(f"k_weight must be None when k is None, got {type(k_weight).__name__}")
-    check_number("eps", eps)
-    if not eps >= 0:
-        raise ValueError(f"eps must be at least 0, got {eps}")
-
-
-def check_norm_kernel_limits(q: Tensor, q_weight: Tensor, k_weight: Tensor | None, cos: Tensor, sin: Tensor) -> None:
-    check_kernel_limits(q, cos, sin)
-    check_tensor("q_weight", q_weight, KERNEL_FLOATS)
-    if k_weight is not None:
-        check_tensor("k_weight", k_weight, KERNEL_FLOATS)
-
-
 def checked_heads(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cache: Tensor, is_neox: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -103,13 +66,13 @@ def checked_heads(
             f"cos_sin_cache must have shape [rows, R] with an even R of at most head_size = {head_size}, "
             f"got {list(cache.shape)}"
         )
-    q = _as_heads("query", query, positions, head_size)
+    q = _checked_heads("query", query, positions, head_size)
     if key is None:
         return q, None
     check_tensor("key", key, (query.dtype,), query.device)
     if key is query:
         raise ValueError("query and key must be different tensors, got the same one twice")
-    return q, _as_heads("key", key, positions, head_size)
+    return q, _checked_heads("key", key, positions, head_size)
 
 
 def check_cache_kernel_limits(query: Tensor, cache: Tensor) -> None:
@@ -142,6 +105,11 @@ def as_batched(table: Tensor, q: Tensor) -> Tensor:
     )
 
 
+def as_heads(x: Tensor, positions: Tensor, head_size: int) -> Tensor:
+    """A query or key of `rotary_embedding`, viewed as `[..., T, heads, D]`."""
+    return x if x.ndim == positions.ndim + 2 else x.unflatten(-1, (x.shape[-1] // head_size, head_size))
+
+
 def _check_tables(cos: Tensor, sin: Tensor, q: Tensor, complex_mode: bool) -> None:
     check_tensor("cos", cos, FLOATS, q.device)
     check_tensor("sin", sin, (cos.dtype,), q.device)
@@ -163,20 +131,14 @@ def _check_output(name: str, output: Tensor, source: Tensor) -> None:
         raise ValueError(f"{name} must not be an expanded tensor, got strides {list(output.stride())}")
 
 
-def _check_weight(name: str, weight: Tensor | None, q: Tensor) -> None:
-    check_tensor(name, weight, FLOATS, q.device)
-    if weight is not None:
-        check_shape(name, weight, "D", (q.shape[-1],))
-
-
-def _as_heads(name: str, x: Tensor, positions: Tensor, head_size: int) -> Tensor:
+def _checked_heads(name: str, x: Tensor, positions: Tensor, head_size: int) -> Tensor:
     if repeats_elements(x):
         raise ValueError(f"{name} must not be an expanded tensor, got strides {list(x.stride())}")
-    if x.shape[: positions.ndim] == positions.shape:
-        if x.ndim == positions.ndim + 2 and x.shape[-1] == head_size:
-            return x
-        if x.ndim == positions.ndim + 1 and x.shape[-1] % head_size == 0:
-            return x.unflatten(-1, (x.shape[-1] // head_size, head_size))
+    if x.shape[: positions.ndim] == positions.shape and (
+        (x.ndim == positions.ndim + 2 and x.shape[-1] == head_size)
+        or (x.ndim == positions.ndim + 1 and x.shape[-1] % head_size == 0)
+    ):
+        return as_heads(x, positions, head_size)
     raise ValueError(
         f"{name} must have the shape of positions, {list(positions.shape)}, followed by [H * D] or [H, D] "
         f"with D = head_size = {head_size}, got {list(x.shape)}"

@@ -1,28 +1,24 @@
 """Grids and launches."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from .._common.device import device_info, on_device
-from .._common.launch_cache import Launch
-from .._common.overlap import is_same_view
-from .._norm.kernels.norm_backward import norm_backward_kernel
-from . import tuning
-from .form import Form
+from .._common.interpreter import check_interpreter
+from .._common.recorder import Recorder
+from .._common.sizes import ceil_div, next_power_of_two
+from . import layout, tuning
+from .checks import as_batched, as_heads
 from .kernels.rotate import rotate_kernel
+from .ops import NAME, CacheOptions, Options
 
 _NARROWEST_ROW = 32
 """Narrower heads count as this wide, since a tile of many rows spends its registers on their addresses."""
 
-Repeat: TypeAlias = Callable[..., None]
-"""Takes (q, k, q_out, k_out, cos, sin, positions, q_weight, k_weight), in the same layouts as before."""
 
-
-class Spec(NamedTuple):
+class Config(NamedTuple):
     """What a kernel is compiled for."""
 
     q_heads: int
@@ -44,152 +40,128 @@ class Spec(NamedTuple):
     block_rest: int
 
 
-def rotate(
+class Norm(NamedTuple):
+    q_weight: Tensor
+    k_weight: Tensor
+    eps: float
+    tiles: tuning.Tiles
+
+
+def forward(
+    recorder: Recorder,
     q: Tensor,
-    k: Tensor,
-    q_out: Tensor,
-    k_out: Tensor,
+    k: Tensor | None,
     cos: Tensor,
     sin: Tensor,
     positions: Tensor | None,
-    form: Form,
-    *,
-    adjoint: bool = False,
-    weights: tuple[Tensor, Tensor] | None = None,
-    eps: float = 0.0,
-) -> Repeat | None:
-    """Rotate q and k, `[..., T, heads, D]`, into the outputs. A single launch returns a quick way to repeat it.
+    q_out: Tensor,
+    k_out: Tensor | None,
+    options: Options,
+) -> None:
+    check_interpreter(NAME, q.dtype, has_loops=False)
+    states = [x.transpose(options.head_axis, -2) for x in with_keys(q, k, q_out, k_out)]
+    if positions is None:
+        cos, sin = as_batched(cos, states[0]), as_batched(sin, states[0])
+    rotate(recorder, states, cos, sin, positions, options)
 
-    The tables are `[B or 1, T, width]`. With `positions`, `[B or 1, T]`, both are the cache as `[1, rows, R]`. With
-    `weights`, each head is normalised first. Either allows at most four axes.
+
+def forward_into(
+    recorder: Recorder,
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    q_embed: Tensor | None,
+    k_embed: Tensor | None,
+    new_q: Tensor,
+    new_k: Tensor | None,
+    options: Options,
+) -> None:
+    """There is a new output where the caller gave none."""
+    recorder.mark_written(q_embed, k_embed)
+    q_out, k_out = new_q if q_embed is None else q_embed, new_k if k_embed is None else k_embed
+    forward(recorder, q, k, cos, sin, None, q_out, k_out, options)
+
+
+def in_place(
+    recorder: Recorder, q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, options: CacheOptions
+) -> None:
+    check_interpreter("rotary_embedding", q.dtype, has_loops=False)
+    recorder.mark_written(q, k)
+    if options.head_size is not None:
+        q, k = as_heads(q, positions, options.head_size), k if k is None else as_heads(k, positions, options.head_size)
+        cache, positions = cache[None], positions[None] if positions.ndim == 1 else positions
+    rotation = Options(options.interleaved, per_pair=True, in_place=True)
+    rotate(recorder, with_keys(q, k, q, k), cache, cache, positions, rotation)
+
+
+def with_keys(q: Tensor, k: Tensor | None, q_out: Tensor, k_out: Tensor | None) -> tuple[Tensor, ...]:
+    """To the kernel, absent keys are keys with no heads."""
+    return (q, q[..., :0, :], q_out, q_out[..., :0, :]) if k is None or k_out is None else (q, k, q_out, k_out)
+
+
+def rotate(
+    recorder: Recorder,
+    states: Sequence[Tensor],
+    cos: Tensor,
+    sin: Tensor,
+    positions: Tensor | None,
+    options: Options,
+    norm: Norm | None = None,
+) -> None:
+    """`states` are q, k and their outputs, as `[..., T, heads, D]`.
+
+    The tables are `[B or 1, T, width]`. With `positions`, `[B or 1, T]`, both are the cache as `[1, rows, R]`.
     """
-    if q.numel() + k.numel() == 0:
-        return None
-    if q.ndim > 4:
-        _rotate_many_axes(q, k, q_out, k_out, cos, sin, form, adjoint)
-        return None
+    if states[0].numel() + states[1].numel() == 0:
+        return
+    if not all(map(layout.batch_axes_merge, states)):
+        for index in range(states[0].shape[0]):
+            rotate(recorder, [x[index] for x in states], cos, sin, positions, options, norm)
+        return
+    cos, sin = layout.merged_table(recorder, cos, states[0]), layout.merged_table(recorder, sin, states[0])
+    q, k, q_out, k_out = states = [layout.merged(recorder, x) for x in states]
     length, q_heads, head_size = q.shape[-3:]
     k_heads, tokens = k.shape[-2], math.prod(q.shape[:-2])
-    pairs = cos.shape[-1] if form.per_pair and positions is None else cos.shape[-1] // 2
-    in_place = all(x.numel() == 0 or is_same_view(x, out) for x, out in ((q, q_out), (k, k_out)))
-    has_rest = 2 * pairs < head_size and not in_place
+    pairs = cos.shape[-1] if options.per_pair and positions is None else cos.shape[-1] // 2
+    has_rest = 2 * pairs < head_size and not options.in_place
+    q_strides, k_strides, q_out_strides, k_out_strides = strides = [layout.head_strides(x) for x in states]
+    table_strides = [layout.TableStrides(*layout.broadcast_strides(table)) for table in (cos, sin)]
 
-    work: tuning.Work = "norm" if weights else "partial" if has_rest else "whole" if positions is None else "positions"
-    tiles = tuning.select_tiles(device_info(q.device), work)
-    rows = _rows(tiles.tile_bytes, head_size if has_rest else 2 * pairs, q)
+    work: tuning.Work = "partial" if has_rest else "whole" if positions is None else "positions"
+    tiles = norm.tiles if norm else tuning.select_tiles(recorder.device, work)
+    rows = tile_rows(tiles.tile_bytes, head_size if has_rest else 2 * pairs, q)
     block_heads = math.gcd(q_heads, k_heads, tiles.most_heads, rows)
-    spec = Spec(
-        q_heads,
-        k_heads,
-        head_size,
-        pairs,
-        form.interleaved,
-        form.per_pair,
-        round_products=q.dtype == cos.dtype and not form.round_once,
-        adjoint=adjoint,
+    config = Config(
+        q_heads=q_heads,
+        k_heads=k_heads,
+        head_size=head_size,
+        pairs=pairs,
+        interleaved=options.interleaved,
+        per_pair=options.per_pair,
+        round_products=q.dtype == cos.dtype and not options.round_once,
+        adjoint=options.adjoint,
         has_rest=has_rest,
-        alignment=_alignment([_head_strides(x) for x in (q, k, q_out, k_out) if x.numel()]),
-        table_alignment=_alignment([_table_strides(cos), _table_strides(sin)]),
+        alignment=layout.alignment(*[each for x, each in zip(states, strides, strict=True) if x.numel()]),
+        table_alignment=layout.alignment(*table_strides),
         block_tokens=rows // block_heads,
         block_heads=block_heads,
-        block_pairs=_power_of_two(pairs),
-        block_rest=_power_of_two(head_size - 2 * pairs),
+        block_pairs=next_power_of_two(pairs),
+        block_rest=next_power_of_two(head_size - 2 * pairs),
     )
-    programs = -(-tokens // spec.block_tokens) * ((q_heads + k_heads) // block_heads)
-    # Eager PyTorch rounds each product before it adds. After a norm there are no such bits to match.
-    launch = Launch(rotate_kernel, programs, q.device, num_warps=tiles.warps, enable_fp_fusion=weights is not None)
-    q_weight, k_weight = weights or (None, None)
-    constants = (
-        (*_head_strides(q), *_head_strides(q_out), *(() if q_weight is None else q_weight.stride())),
-        (*_head_strides(k), *_head_strides(k_out), *(() if k_weight is None else k_weight.stride())),
-        (*_table_strides(cos), *_table_strides(sin), *(() if positions is None else _table_strides(positions))),
-        tokens,
-        length,
-        cos.shape[1],
-        float(eps),
-        spec,
+    recorder.launch(
+        rotate_kernel,
+        ceil_div(tokens, config.block_tokens) * ((q_heads + k_heads) // block_heads),
+        *(q, k, q_out, k_out, cos, sin, positions, norm and norm.q_weight, norm and norm.k_weight),
+        *(q_strides, q_out_strides, norm and norm.q_weight.stride(0)),
+        *(k_strides, k_out_strides, norm and norm.k_weight.stride(0)),
+        *(*table_strides, None if positions is None else layout.PositionStrides(*layout.broadcast_strides(positions))),
+        *(tokens, length, cos.shape[1], float(norm.eps) if norm else 0.0, config),
+        num_warps=tiles.warps,
+        # Eager PyTorch rounds each product before it adds. After a norm there are no such bits to match.
+        enable_fp_fusion=norm is not None,
     )
 
-    def repeat(*tensors: Tensor | None) -> None:
-        launch(*tensors, *constants)
 
-    repeat(q, k, q_out, k_out, cos, sin, positions, q_weight, k_weight)
-    return repeat
-
-
-def norm_backward(
-    x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, grad_out: Tensor, grad_x: Tensor, interleaved: bool, eps: float
-) -> Tensor:
-    """Write `grad_x`, and return the weight's gradient."""
-    if x.numel() == 0:
-        return weight.new_zeros(weight.shape)
-    length, heads, head_size = x.shape[-3:]
-    tokens = math.prod(x.shape[:-2])
-    pairs = cos.shape[-1] if interleaved else cos.shape[-1] // 2
-    device = device_info(x.device)
-    row = tuning.select_backward(device)
-    rows = _rows(row.tile_bytes, head_size, x)
-    strides = [_head_strides(each) for each in (x, grad_out, grad_x)]
-    spec = Spec(
-        heads,
-        0,
-        head_size,
-        pairs,
-        interleaved,
-        per_pair=interleaved,
-        round_products=False,
-        adjoint=True,
-        has_rest=2 * pairs < head_size,
-        alignment=_alignment(strides),
-        table_alignment=_alignment([_table_strides(cos), _table_strides(sin)]),
-        block_tokens=1,
-        block_heads=rows,
-        block_pairs=_power_of_two(pairs),
-        block_rest=_power_of_two(head_size - 2 * pairs),
-    )
-    tiles = -(-tokens * heads // rows)
-    programs = min(tiles, device.multiprocessors * row.programs_per_multiprocessor)
-    shares = x.new_empty((programs, head_size), dtype=torch.float32)
-    with on_device(x.device):
-        norm_backward_kernel[(programs,)](
-            *(x, grad_out, grad_x, weight, shares, cos, sin),
-            *(*strides, weight.stride(0), (*_table_strides(cos), *_table_strides(sin))),
-            *(tokens, length, tiles, float(eps), spec),
-            num_warps=row.warps,
-            enable_fp_fusion=True,
-        )
-    return shares.sum(0).to(weight.dtype)
-
-
-def _rotate_many_axes(
-    q: Tensor, k: Tensor, q_out: Tensor, k_out: Tensor, cos: Tensor, sin: Tensor, form: Form, adjoint: bool
-) -> None:
-    states = (q, k, q_out, k_out)
-    if all(x.shape[0] == 1 or x.numel() == 0 or x.stride(0) == x.shape[1] * x.stride(1) for x in states):
-        if q.ndim == 5 and cos.shape[0] > 1:
-            cos, sin = cos.repeat(q.shape[0], 1, 1), sin.repeat(q.shape[0], 1, 1)
-        q, k, q_out, k_out = (x.flatten(0, 1) for x in states)
-        rotate(q, k, q_out, k_out, cos, sin, None, form, adjoint=adjoint)
-        return
-    for index in range(q.shape[0]):
-        rotate(q[index], k[index], q_out[index], k_out[index], cos, sin, None, form, adjoint=adjoint)
-
-
-def _head_strides(x: Tensor) -> tuple[int, ...]:
-    return x.stride() if x.ndim == 4 else (0, *x.stride())
-
-
-def _table_strides(table: Tensor) -> tuple[int, ...]:
-    return (0, *table.stride()[1:]) if table.shape[0] == 1 else table.stride()
-
-
-def _alignment(strides: Sequence[tuple[int, ...]]) -> int:
-    return math.gcd(16, *(stride for each in strides for stride in each[:-1]))
-
-
-def _rows(tile_bytes: int, features: int, x: Tensor) -> int:
-    return max(1, tile_bytes // (_power_of_two(max(features, _NARROWEST_ROW)) * x.itemsize))
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
+def tile_rows(tile_bytes: int, features: int, x: Tensor) -> int:
+    return max(1, tile_bytes // (next_power_of_two(max(features, _NARROWEST_ROW)) * x.itemsize))

@@ -1,178 +1,151 @@
-"""Connects the rotation to autograd and `torch.compile`. Triton is imported at the first launch."""
+"""The rotation's operators, and the calls that fit neither: those without keys, or with the caller's outputs."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
-from .._common.dispatch import OP_NAMESPACE, is_traced, needs_grad
-from .._common.interpreter import check_interpreter
-from .._common.launch_cache import SHORTCUTS, remember, shortcut_key
-from .._common.transforms import register_backward, register_in_place
+from .._common.dispatch import Backend, is_traced, needs_grad
+from .._common.launch_cache import Call, Tensors, find_call, prepare_call
+from .._common.operators import Backward, InPlace, Operator
+from .._common.overlap import is_same_view, may_overlap
 from . import checks
-from .aliasing import Placement, can_write_directly
-from .form import Form
 
-_NAME = "the rotary embedding"
+NAME = "the rotary embedding"
 """Several public functions share the rotation, so a refusal names none of them."""
 
 
-def rotate(
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    positions: Tensor | None,
-    q_embed: Tensor | None,
-    k_embed: Tensor | None,
-    form: Form,
-    key: Hashable | None,
-) -> tuple[Tensor, Tensor | None]:
-    """`key` is the call's `shortcut_key`. Its shortcut takes these tensors, or views that start where they do.
+class Options(NamedTuple):
+    """`Form` explains `interleaved`, `per_pair` and `round_once`."""
 
-    A shortcut returns `None`, having done nothing, if an output may now overlap another tensor.
+    interleaved: bool
+    per_pair: bool
+    backend: Backend = None
+    in_place: bool = False
+    """Each output is its own input, so the features that do not rotate need no copying."""
+    head_axis: int = -2
+    """Where q and k have their heads. If it is the axis before, the tokens are at -2, and k must be given."""
+    round_once: bool = False
+    adjoint: bool = False
+
+
+class CacheOptions(NamedTuple):
+    """Those of `rotary_embedding`. Its operator takes only `interleaved`, which is `not is_neox`."""
+
+    head_size: int | None = None
+    """`None` if q and k have an axis for the heads, and the cache and the positions one for the batch."""
+    is_neox: bool = True
+    backend: Backend = None
+    interleaved: bool = False
+
+
+def rotate(tensors: Tensors, options: Options) -> tuple[Any, ...]:
+    """Takes (q, k, cos, sin, positions) that need no checks."""
+    key, call = find_call(rotate, tensors, options)
+    return (call or prepare(key, tensors, options))(*tensors)
+
+
+def prepare(key: Hashable | None, tensors: Tensors, options: Options) -> Call:
+    return partial(_through_operator, options) if is_traced(*tensors) else FORWARD.prepare(key, tensors, options)
+
+
+def prepare_into(key: Hashable | None, tensors: Tensors, options: Options) -> Call:
+    """Takes (q, k, cos, sin, q_embed, k_embed). The call's result counts only where the caller gave no output."""
+    q, k, cos, sin, q_embed, k_embed = tensors
+    if is_traced(*tensors) or needs_grad(*tensors) or not _can_write_directly(q_embed, k_embed, q, k, cos, sin):
+        return lambda *_: _rotate_and_copy((q, k, cos, sin, None), q_embed, k_embed, options._replace(in_place=False))
+    pairs = ((q, q_embed), (k, k_embed))
+    in_place = all(x is None or x.numel() == 0 or (out is not None and is_same_view(x, out)) for x, out in pairs)
+    outputs = [torch.empty_like(x) if x is not None and out is None else None for x, out in pairs]
+    # Addresses would not show that a later call gives one empty tensor for both outputs, which is refused.
+    key = key if q.numel() else None
+    return prepare_call(
+        key, f"{__package__}.launch:forward_into", tensors, outputs, options._replace(in_place=in_place)
+    )
+
+
+def prepare_in_place(key: Hashable | None, tensors: Tensors, heads: Tensors, options: CacheOptions) -> Call:
+    """Takes (query, key, cache, positions), and the first two again as `[..., T, heads, D]`."""
+    (q, k), cache, positions = heads, tensors[2][None], tensors[3]
+    positions = positions[None] if positions.ndim == 1 else positions
+    if is_traced(*tensors) and not needs_grad(q, k):
+        return lambda *_: IN_PLACE((q, k, cache, positions), options)
+    if needs_grad(q, k) or not _can_write_in_place(q, k, cache, positions):
+        return lambda *_: _in_place_by_copying(q, k, cache, positions, options)
+    return IN_PLACE.prepare(key if q.numel() else None, tensors, options)
+
+
+def _can_write_directly(*tensors: Tensor | None) -> bool:
+    """Programs run in any order, so an output may share memory only with the very elements that it replaces.
+
+    Takes (q_out, k_out, q, k, *tables).
     """
-    keys = q[..., :0, :] if k is None else k
-    tensors = (q_embed, k_embed, q, k, cos, sin, positions)
-    given = [output for output in (q_embed, k_embed) if output is not None]
-    if is_traced(*tensors) or needs_grad(q, k, *given) or not can_write_directly(tensors):
-        q_out, k_out = _rotate(q, keys, cos, sin, positions, *form, False)
-        if q_embed is not None:
-            q_out = q_embed.copy_(q_out)
-        if k_embed is not None:
-            k_out = k_embed.copy_(k_out)
-    else:
-        from . import launch
+    present = [(index, x) for index, x in enumerate(tensors) if x is not None]
+    return not any(
+        may_overlap(output, other) and not (j == i + 2 and is_same_view(output, other))
+        for i, output in present
+        for j, other in present
+        if i < 2 and j > i
+    )
 
-        check_interpreter(_NAME, q.dtype, has_loops=False)
-        q_out = torch.empty_like(q) if q_embed is None else q_embed
-        k_out = torch.empty_like(keys) if k_embed is None else k_embed
-        repeat = launch.rotate(q, keys, q_out, k_out, cos, sin, positions, form)
-        # An earlier operation may have saved one of them for its backward pass.
-        increment_version(given)
-        if key is not None and repeat is not None:
-            remember(key, partial(_shortcut, repeat, Placement(tensors) if given else None))
+
+def _can_write_in_place(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor) -> bool:
+    return _can_write_directly(q, k, q, k, cache, positions)
+
+
+def _rotate_and_copy(tensors: Tensors, q_out: Tensor | None, k_out: Tensor | None, options: Options) -> tuple[Any, ...]:
+    q, k = rotate(tensors, options)
+    return q if q_out is None else q_out.copy_(q), k if k_out is None else k_out.copy_(k)
+
+
+def _in_place_by_copying(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, options: CacheOptions) -> Any:
+    _rotate_and_copy((q, k, cache, cache, positions), q, k, Options(options.interleaved, per_pair=True))
+
+
+def _through_operator(options: Options, q: Tensor, k: Tensor | None, *tables: Tensor | None) -> tuple[Any, ...]:
+    """The operator needs keys, and its heads after its tokens."""
+    if (axis := options.head_axis) != -2 and k is not None:
+        q, k = _through_operator(options._replace(head_axis=-2), q.transpose(axis, -2), k.transpose(axis, -2), *tables)
+        return q.transpose(axis, -2), k.transpose(axis, -2)
+    q_out, k_out = FORWARD((q, q[..., :0, :] if k is None else k, *tables), options)
     return q_out, None if k is None else k_out
 
 
-def rotate_by_position(
-    q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool, key: Hashable | None
-) -> None:
-    if is_traced(q, k, cache, positions) and not needs_grad(q, k):
-        _in_place_op(q, k, cache, positions, interleaved)
-    else:
-        rotate(q, k, cache, cache, positions, q, k, Form(interleaved, per_pair=True), key)
+def _outputs(q: Tensor, k: Tensor | None, *_: object) -> tuple[Any, ...]:
+    return torch.empty_like(q), None if k is None else torch.empty_like(k)
 
 
-def _shortcut(
-    repeat: Callable[..., None],
-    placement: Placement | None,
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor,
-    sin: Tensor,
-    positions: Tensor | None,
-    q_embed: Tensor | None,
-    k_embed: Tensor | None,
-) -> tuple[Tensor, Tensor | None] | None:
-    if placement is not None:
-        if not placement.is_safe((q_embed, k_embed, q, k, cos, sin, positions)):
-            return None
-        increment_version([output for output in (q_embed, k_embed) if output is not None])
-    q_out = torch.empty_like(q) if q_embed is None else q_embed
-    if k is None:
-        # No program reads or writes the keys, so any pointer will do.
-        repeat(q, q, q_out, q_out, cos, sin, positions, None, None)
-        return q_out, None
-    k_out = torch.empty_like(k) if k_embed is None else k_embed
-    repeat(q, k, q_out, k_out, cos, sin, positions, None, None)
-    return q_out, k_out
+def _save(ctx: Any, tensors: Tensors, outputs: Tensors) -> None:
+    for_q, for_k, for_cos, for_sin = ctx.needs_input_grad[:4]
+    if not (for_cos or for_sin or (for_q and (for_k or outputs[1] is None))):
+        ctx.mark_non_differentiable(outputs[1] if for_q else outputs[0])
+    ctx.save_for_backward(*tensors[2:])
 
 
-def _rotate(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    if is_traced(q, k, *others):
-        return _rotate_op(q, k, *others)
-    if needs_grad(q, k):
-        return _Rotate.apply(q, k, *others)
-    return _forward(q, k, *others)
-
-
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    positions: Tensor | None,
-    interleaved: bool,
-    per_pair: bool,
-    round_once: bool,
-    adjoint: bool,
-) -> tuple[Tensor, Tensor]:
-    q_out, k_out = torch.empty_like(q), torch.empty_like(k)
-    key = shortcut_key((q, k, cos, sin, positions), ("launch", interleaved, per_pair, round_once, adjoint))
-    if key is not None and (repeat := SHORTCUTS.get(key)):
-        repeat(q, k, q_out, k_out, cos, sin, positions, None, None)
-        return q_out, k_out
-    from . import launch
-
-    check_interpreter(_NAME, q.dtype, has_loops=False)
-    form = Form(interleaved, per_pair, round_once)
-    repeat = launch.rotate(q, k, q_out, k_out, cos, sin, positions, form, adjoint=adjoint)
-    if key is not None and repeat is not None:
-        remember(key, repeat)
-    return q_out, k_out
-
-
-def _in_place(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool) -> None:
-    from . import launch
-
-    check_interpreter("rotary_embedding", q.dtype, has_loops=False)
-    keys, form = q[..., :0, :] if k is None else k, Form(interleaved, per_pair=True)
-    if can_write_directly((q, k, q, k, cache, positions)):
-        launch.rotate(q, keys, q, keys, cache, cache, positions, form)
-        return
-    for x, rotated in zip((q, keys), _forward(q, keys, cache, cache, positions, *form, False), strict=True):
-        x.copy_(rotated)
-
-
-def _in_place_with_gradient(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, interleaved: bool) -> None:
-    """A graph that was exported without gradients holds the in-place operator, and may be trained later."""
-    keys, form = q[..., :0, :] if k is None else k, Form(interleaved, per_pair=True)
-    q_out, k_out = _rotate_op(q, keys, cache, cache, positions, *form, False)
-    q.copy_(q_out)
-    if k is not None:
-        k.copy_(k_out)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    _, _, cos, sin, positions, *ctx.form, ctx.adjoint = inputs
-    if not any(ctx.needs_input_grad[2:4]):
-        ctx.mark_non_differentiable(*(out for index, out in enumerate(output) if not ctx.needs_input_grad[index]))
-    ctx.save_for_backward(cos, sin, positions)
-
-
-def _backward(ctx: Any, grad_q: Tensor, grad_k: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_q: Tensor, grad_k: Tensor | None) -> tuple[Any, ...]:
     checks.check_constant_tables(any(ctx.needs_input_grad[2:4]))
-    return *_rotate(grad_q, grad_k, *ctx.saved_tensors, *ctx.form, not ctx.adjoint), *(None,) * 7
+    return rotate((grad_q, grad_k, *ctx.saved_tensors), ctx.options._replace(adjoint=not ctx.options.adjoint))
 
 
-class _Rotate(torch.autograd.Function):
-    """The eager path, which costs the host far less than the operator does."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_backward)
-
-
-_rotate_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate", _forward, mutates_args=())
-_rotate_op.register_fake(lambda q, k, *_: (torch.empty_like(q), torch.empty_like(k)))
-register_backward(_rotate_op, _NAME, _backward, _save)
-_in_place_op = torch.library.custom_op(f"{OP_NAMESPACE}::rotate_in_place", _in_place, mutates_args=("q", "k"))
-register_in_place(_in_place_op, "rotary_embedding", _in_place_with_gradient)
+FORWARD = Operator(
+    "rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? positions, "
+    "bool interleaved, bool per_pair, bool round_once, bool adjoint) -> (Tensor, Tensor)",
+    function=NAME,
+    options=Options,
+    outputs=_outputs,
+    launcher=f"{__package__}.launch:forward",
+    gradient=Backward(_save, _differentiate, results=2),
+    not_in_schema=("in_place", "head_axis"),
+)
+IN_PLACE = Operator(
+    "rotate_in_place(Tensor(a0!) q, Tensor(a1!)? k, Tensor cache, Tensor positions, bool interleaved) -> ()",
+    function="rotary_embedding",
+    options=CacheOptions,
+    outputs=lambda *_: (),
+    launcher=f"{__package__}.launch:in_place",
+    # A graph that was exported without gradients holds this operator, and may be trained later.
+    gradient=InPlace(_in_place_by_copying, is_safe=_can_write_in_place),
+    not_in_schema=("head_size", "is_neox"),
+)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._common.dispatch import needs_grad, uses_triton
-from .._common.launch_cache import SHORTCUTS, shortcut_key
+from .._common.launch_cache import find_call
 from .._rotate import ops
 from ._probe import DTYPE_PAIRS, Call, Convention, identify, takes_fewer_queries
 from ._sites import Site, evaluate, find_sites
@@ -124,24 +124,28 @@ class _Rotation:
         self, layer: str, ran: set[str], original: Callable[..., Any], convention: Convention, calls: tuple[Call, ...]
     ) -> None:
         self.layer, self.ran, self.original, self.convention, self.calls = layer, ran, original, convention, calls
+        # Layers that the probe found alike share their prepared calls. A string keeps its hash.
+        self._owner = repr((convention, calls))
 
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
-        head_axis = options.get("unsqueeze_dim", 1)
-        plain = len(arguments) == 4 and len(options) == ("unsqueeze_dim" in options)
-        if not (plain and self._was_probed(head_axis, *arguments)):
-            return self.original(*arguments, **options)
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) != 4 or len(keywords) != ("unsqueeze_dim" in keywords):
+            return self.original(*arguments, **keywords)
+        head_axis = keywords.get("unsqueeze_dim", 1)
+        interleaved, per_pair, round_once = self.convention.form
+        tensors, options = (*arguments, None), ops.Options(interleaved, per_pair, None, False, head_axis, round_once)
+        key, call = find_call(self._owner, tensors, options)
+        if call is None and not self._was_probed(head_axis, *arguments):
+            return self.original(*arguments, **keywords)
         if not torch.compiler.is_compiling():  # A compiled graph would be guarded on the set, and so be recompiled.
             self.ran.add(self.layer)
-        q, k, cos, sin = self.convention.operands(*arguments)
-        if q.stride(3) != 1:  # The results take the inputs' layout, and SDPA's fused kernels refuse this one.
-            q, k = q.contiguous(), k.contiguous()
-        q, k, form = q.transpose(head_axis, 2), k.transpose(head_axis, 2), self.convention.form
-        key = shortcut_key((q, k, cos, sin), ("transformers", *form))
-        if key is not None and (shortcut := SHORTCUTS.get(key)):
-            results = shortcut(q, k, cos, sin, None, None, None)
-        else:
-            results = ops.rotate(q, k, cos, sin, None, None, None, form, key)
-        return results[0].transpose(head_axis, 2), results[1].transpose(head_axis, 2)
+        if call is None:
+            q, k, cos, sin = self.convention.operands(*arguments)
+            if q.stride(3) != 1:  # The results take the inputs' layout, and SDPA's fused kernels refuse this one.
+                q, k = q.contiguous(), k.contiguous()
+            if q is not arguments[0] or k is not arguments[1] or cos is not arguments[2]:
+                return ops.rotate((q, k, cos, sin, None), options)
+            call = ops.prepare(key, tensors, options)
+        return call(*tensors)
 
     def _was_probed(self, head_axis: int, *tensors: Any) -> bool:
         if head_axis not in (1, 2) or not all([isinstance(x, Tensor) for x in tensors]):  # noqa: C419

@@ -24,55 +24,62 @@ def _rotate_heads(
     source: tl.tensor,
     target: tl.tensor,
     weight: tl.tensor,
-    strides: tl.tuple,
+    source_strides: tl.tuple,
+    target_strides: tl.tuple,
+    weight_stride: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     positions: tl.tensor,
-    table_strides: tl.tuple,
+    cos_strides: tl.tuple,
+    sin_strides: tl.tuple,
+    position_strides: tl.tuple,
     rows: tl.tuple,
     cache_rows: tl.tensor,
     eps: tl.tensor,
-    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     batch, position, head, live = rows
-    source += head_offsets(strides[0:3], batch, position, head, SPEC)
-    target += head_offsets(strides[4:7], batch, position, head, SPEC)
-    a, b = load_pairs(source, strides[3], live, SPEC)
-    if SPEC.has_rest:
-        rest = load_rest(source, strides[3], live, SPEC)
+    source += head_offsets(source_strides, batch, position, head, CONFIG)
+    target += head_offsets(target_strides, batch, position, head, CONFIG)
+    a, b = load_pairs(source, source_strides.feature, live, CONFIG)
+    if CONFIG.has_rest:
+        rest = load_rest(source, source_strides.feature, live, CONFIG)
 
     # Find each token's angles.
     known = live
     if positions is not None:
-        position = tl.load(positions + batch * table_strides[6] + position * table_strides[7], live, -1).to(tl.int64)
+        tl.static_assert(CONFIG.per_pair, "a row of the cache has a cosine and a sine for each pair")
+        pointers = positions + batch * position_strides.batch + position * position_strides.token
+        position = tl.load(pointers, live, -1).to(tl.int64)
         known = (position >= 0) & (position < cache_rows)
-        sin += SPEC.pairs * tl.cast(table_strides[5], tl.int64)
-    cosines = load_table(cos, table_strides[0:3], batch, position, known, SPEC)
-    sines = load_table(sin, table_strides[3:6], batch, position, known, SPEC)
+        sin += CONFIG.pairs * tl.cast(sin_strides.feature, tl.int64)
+    cosines = load_table(cos, cos_strides, batch, position, known, CONFIG)
+    sines = load_table(sin, sin_strides, batch, position, known, CONFIG)
 
     # Normalise.
     if weight is not None:
+        tl.static_assert(CONFIG.has_rest or 2 * CONFIG.pairs == CONFIG.head_size, "the norm reads the whole head")
         weights = weight + tl.zeros_like(head)
-        weight_a, weight_b = load_pairs(weights, strides[8], live, SPEC)
+        weight_a, weight_b = load_pairs(weights, weight_stride, live, CONFIG)
         _finish_issuing_loads(cache_rows)
         squares = tl.sum(a * a + b * b, 1, keep_dims=True)
-        if SPEC.has_rest:
+        if CONFIG.has_rest:
             rest = rest.to(tl.float32)
             squares += tl.sum(rest * rest, 1, keep_dims=True)
-        scale = tl.rsqrt(squares * (1.0 / SPEC.head_size) + tl.cast(eps, tl.float32))
+        scale = tl.rsqrt(squares * (1.0 / CONFIG.head_size) + tl.cast(eps, tl.float32))
         a, b = a * scale * weight_a, b * scale * weight_b
-        if SPEC.has_rest:
-            rest = rest * scale * load_rest(weights, strides[8], live, SPEC).to(tl.float32)
+        if CONFIG.has_rest:
+            rest = rest * scale * load_rest(weights, weight_stride, live, CONFIG).to(tl.float32)
 
-    new_a, new_b = turn(a, b, cosines, sines, source.dtype.element_ty, SPEC)
+    new_a, new_b = turn(a, b, cosines, sines, source.dtype.element_ty, CONFIG)
     if positions is not None:
         new_a, new_b = tl.where(known, new_a, a), tl.where(known, new_b, b)
 
     # In a small tile several warps hold the same pair, and in place none may store it before all have loaded it.
     tl.debug_barrier()
-    store_pairs(target, strides[7], new_a, new_b, live, SPEC)
-    if SPEC.has_rest:
-        store_rest(target, strides[7], rest, live, SPEC)
+    store_pairs(target, target_strides.feature, new_a, new_b, live, CONFIG)
+    if CONFIG.has_rest:
+        store_rest(target, target_strides.feature, rest, live, CONFIG)
 
 
 @triton.jit(do_not_specialize=["tokens", "length", "cache_rows"])
@@ -87,30 +94,43 @@ def rotate_kernel(
     q_weight: tl.tensor,
     k_weight: tl.tensor,
     q_strides: tl.tuple,
+    q_out_strides: tl.tuple,
+    q_weight_stride: tl.tensor,
     k_strides: tl.tuple,
-    table_strides: tl.tuple,
+    k_out_strides: tl.tuple,
+    k_weight_stride: tl.tensor,
+    cos_strides: tl.tuple,
+    sin_strides: tl.tuple,
+    position_strides: tl.tuple,
     tokens: tl.tensor,
     length: tl.tensor,
     cache_rows: tl.tensor,
     eps: tl.tensor,
-    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    """`q_strides` are the input's, the output's and the weight's; `table_strides` those of cos, sin and positions.
+    """With `positions`, both tables are the cache.
 
-    They are flat because Triton 3.6 loses a nested tuple's strides of 1 inside a branch. With `positions`, both tables
-    are the cache.
+    The records of strides are separate because Triton 3.6 loses a nested tuple's strides of 1 inside a branch.
     """
-    HEAD_BLOCKS: tl.constexpr = (SPEC.q_heads + SPEC.k_heads) // SPEC.block_heads
-    first_head = tl.program_id(0) % HEAD_BLOCKS * SPEC.block_heads
-    first_token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * SPEC.block_tokens
-    row = tl.arange(0, SPEC.block_tokens * SPEC.block_heads)[:, None]
-    token = first_token + row // SPEC.block_heads
-    head = (first_head + row % SPEC.block_heads).to(tl.int64)
+    tl.static_assert(CONFIG.q_heads % CONFIG.block_heads == 0, "no block holds heads of both q and k")
+    tl.static_assert(CONFIG.k_heads % CONFIG.block_heads == 0, "heads are not masked")
+    HEAD_BLOCKS: tl.constexpr = (CONFIG.q_heads + CONFIG.k_heads) // CONFIG.block_heads
+    first_head = tl.program_id(0) % HEAD_BLOCKS * CONFIG.block_heads
+    first_token = (tl.program_id(0) // HEAD_BLOCKS).to(tl.int64) * CONFIG.block_tokens
+    row = tl.arange(0, CONFIG.block_tokens * CONFIG.block_heads)[:, None]
+    token = first_token + row // CONFIG.block_heads
+    head = (first_head + row % CONFIG.block_heads).to(tl.int64)
     batch = token // length
     position, live = token - batch * length, token < tokens
-    if first_head < SPEC.q_heads:
+    if first_head < CONFIG.q_heads:
         rows = (batch, position, head, live)
-        _rotate_heads(q, q_out, q_weight, q_strides, cos, sin, positions, table_strides, rows, cache_rows, eps, SPEC)
+        _rotate_heads(
+            q, q_out, q_weight, q_strides, q_out_strides, q_weight_stride,
+            cos, sin, positions, cos_strides, sin_strides, position_strides, rows, cache_rows, eps, CONFIG,
+        )  # fmt: skip
     else:
-        rows = (batch, position, head - SPEC.q_heads, live)
-        _rotate_heads(k, k_out, k_weight, k_strides, cos, sin, positions, table_strides, rows, cache_rows, eps, SPEC)
+        rows = (batch, position, head - CONFIG.q_heads, live)
+        _rotate_heads(
+            k, k_out, k_weight, k_strides, k_out_strides, k_weight_stride,
+            cos, sin, positions, cos_strides, sin_strides, position_strides, rows, cache_rows, eps, CONFIG,
+        )  # fmt: skip
