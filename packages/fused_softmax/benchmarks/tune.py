@@ -1,4 +1,4 @@
-"""Times candidate rows for `_tuning.py`, for each pass on its own."""
+"""Times candidate rows for `_softmax/tuning.py`, for each pass on its own."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +8,7 @@ from torch import Tensor
 from workloads import LARGE
 
 from fused_softmax import fused_softmax
+from fused_softmax._common.sizes import next_power_of_two
 from fused_softmax._softmax import tuning
 from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
@@ -30,7 +31,7 @@ def neighbours(width: int, backward: bool) -> list[tuning.Tiles]:
     if width > tuning.LONGEST_HELD_ROW:
         rows += [row._replace(warps=warps) for warps in (4, 8, 16)]
     else:
-        whole = 1 << (width - 1).bit_length()
+        whole = next_power_of_two(width)
         rows += [row._replace(most_steps=steps) for steps in (max(1, row.most_steps // 2), row.most_steps * 2)]
         rows += [row._replace(narrowest_chunk=max(2, whole // chunks)) for chunks in (2, 4, 8)]
     return [each for each in dict.fromkeys(rows) if each != row]

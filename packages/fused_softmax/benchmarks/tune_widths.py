@@ -1,4 +1,4 @@
-"""Times candidate rows for `_tuning.py` at the row lengths of `bench_widths.py`."""
+"""Times candidate rows for `_softmax/tuning.py` at the row lengths of `bench_widths.py`."""
 
 from functools import partial
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fused_softmax import fused_softmax, reference
-from fused_softmax._softmax import launch as softmax_launch
+from fused_softmax._common.launch_cache import prepare_call
+from fused_softmax._softmax import launch
 from kernel_shared import assert_close
 from kernel_shared.testing import output_and_grads, peak_bytes
 
@@ -27,28 +28,16 @@ EVERY_FORM = pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
 
 
 @pytest.fixture
-def launched(monkeypatch):
-    """The address of each tensor of each softmax kernel launched."""
-    launches, launch = [], softmax_launch._launch
-
-    def recording(kernel, plan, source, operands, scale):
-        launches.append([None if operand is None else operand.pointer.data_ptr() for operand in operands])
-        launch(kernel, plan, source, operands, scale)
-
-    monkeypatch.setattr(softmax_launch, "_launch", recording)
-    return launches
-
-
-@pytest.fixture
 def summed(monkeypatch):
-    """The size of each tensor that a bias's gradient was finished from."""
-    sizes, summed_to = [], softmax_launch._summed_to
+    """The size of each tensor of partial sums that a bias's gradient came from."""
+    sizes, partial_sums = [], launch._partial_sums
 
-    def recording(terms, *arguments, **options):
-        sizes.append(terms.numel())
-        return summed_to(terms, *arguments, **options)
+    def recording(recorder, shape, axis, count, gradients):
+        sums = partial_sums(recorder, shape, axis, count, gradients)
+        sizes.extend(sums.numel() for _ in gradients)
+        return sums
 
-    monkeypatch.setattr(softmax_launch, "_summed_to", recording)
+    monkeypatch.setattr(launch, "_partial_sums", recording)
     return sizes
 
 
@@ -57,17 +46,17 @@ def addresses(*tensors):
 
 
 @EVERY_FORM
-def test_in_place_the_kernel_gets_the_callers_own_memory(device, launched, form):
+def test_in_place_the_kernel_gets_the_callers_own_memory(device, launches, form):
     x, mask, biases = form(*triangle_attention(device, 5, 18))
     expected = reference.fused_softmax(x.double(), mask, [bias.double() for bias in biases])
     eager = reference.fused_softmax(x, mask, biases)
     assert_close(fused_softmax(x, mask, biases, out=x), expected, eager=eager)
-    assert launched == [addresses(x, x, mask, *biases, None)[:5]]
+    assert launches == [addresses(x, x, mask, *biases, None)[:5]]
 
 
 @EVERY_FORM
 @pytest.mark.parametrize("scale", [1.0, 0.3])
-def test_in_training_the_kernels_get_the_callers_own_memory(device, launched, summed, form, scale):
+def test_in_training_the_kernels_get_the_callers_own_memory(device, launches, summed, form, scale):
     x, mask, biases = form(*triangle_attention(device, 5, 18))
     grad = torch.randn_like(x)
 
@@ -78,7 +67,7 @@ def test_in_training_the_kernels_get_the_callers_own_memory(device, launched, su
     exact = run(reference.fused_softmax, *(tensor.double() for tensor in (x, *biases)))
     for got, plain, wanted in zip(actual, run(reference.fused_softmax, x, *biases), exact, strict=True):
         assert_close(got, wanted, eager=plain)
-    forward, backward = launched
+    forward, backward = launches
     assert forward == addresses(x, output, mask, *biases, None)[:5]
     assert backward[:5] == addresses(output, grad, mask, grad_input, None)
     # Each bias's gradient comes from one of the kernel's two kinds of partial sums.
@@ -108,10 +97,14 @@ def test_both_bias_gradients_are_summed_inside_the_kernel(device, summed, width)
         ((1025, 3), (1, 3)),
     ],
 )
-def test_finishing_partial_sums(device, terms_shape, shape):
-    terms = torch.randn(terms_shape, device=device)
-    totals = softmax_launch._summed_to(terms, shape, torch.float16, taken=[])
-    assert totals.dtype == torch.float16
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_finishing_partial_sums(device, monkeypatch, terms_shape, shape, dtype):
+    terms, finish = torch.randn(terms_shape, device=device), launch.finish
+    monkeypatch.setattr(launch, "finish", lambda recorder, terms, totals, _options: finish(recorder, terms, totals))
+    (totals,) = prepare_call(None, f"{launch.__name__}:finish", (terms,), (terms.new_empty(shape, dtype=dtype),), ())(
+        terms
+    )
+    assert totals.dtype == dtype
     assert_close(totals, terms.double().sum_to_size(shape))
 
 

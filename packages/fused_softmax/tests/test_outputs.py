@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fused_softmax import fused_softmax, reference
-from fused_softmax._softmax import launch, tuning
+from fused_softmax._softmax import tuning
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes
+from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, recorded_preparations
 
 
 def random_inputs(device, width=7):
@@ -36,13 +36,13 @@ def test_in_place_on_a_slice(device, backend, width):
     assert_same_bits(buffer[..., width:], rest)
 
 
-def test_in_place_needs_no_temporary(device, monkeypatch):
+def test_in_place_needs_no_temporary(device, launches):
     x, mask, bias = random_inputs(device)
-    launches = []
-    monkeypatch.setattr(launch, "forward", lambda *args: launches.append(args))
-    fused_softmax(x, mask, bias, out=x)
-    ((source, *_, target),) = launches
-    assert source is x and target is x
+    with recorded_preparations() as prepared:
+        fused_softmax(x, mask, bias, out=x)
+    ((source, target, *_),), (recorder,) = launches, prepared
+    assert source == target == x.data_ptr()
+    assert len(recorder.buffers) == len([x, mask, bias, None, x])
 
 
 def test_transposed_output(device, backend):

@@ -8,8 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fused_softmax as package
 from fused_softmax import fused_softmax, reference
-from fused_softmax._common import launch_cache
-from fused_softmax._softmax import ops, partition, tuning
+from fused_softmax._softmax import ops, partition
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits, output_and_grads
 
@@ -41,13 +40,14 @@ def test_compile_in_place_with_a_scale_from_the_shape(device):
     assert_same_bits(x, expected)
 
 
-def test_opcheck(device):
+@pytest.mark.parametrize("full_rank", [True, False])
+def test_opcheck(device, full_rank):
     x, mask, bias = random_inputs(device)
-    mask = mask[:, None, None]
+    mask, bias = (mask[:, None, None], bias) if full_rank else (mask, bias[0])
     gradients = (x, fused_softmax(x, mask), mask, 1.0, True, bias.shape, bias.dtype, x.shape, x.dtype)
-    assert set(torch.library.opcheck(ops._backward_op, gradients).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.BACKWARD.op, gradients).values()) == {"SUCCESS"}
     softmax = (x.requires_grad_(), mask, bias.requires_grad_(), None, 1.0)
-    assert set(torch.library.opcheck(ops._forward_op, softmax).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.FORWARD.op, softmax).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -67,7 +67,8 @@ def test_a_vendored_copy_runs_its_own_code(device, tmp_path, monkeypatch):
     both = testing.compiled(lambda *args: (copy.fused_softmax(*args), fused_softmax(*args)))
     assert_same_bits(both(*inputs), (expected, expected))
     launch = importlib.import_module(f"{copy.__name__}._softmax.launch")
-    monkeypatch.setattr(launch, "forward", lambda *args: args[-1].zero_())
+    monkeypatch.setattr(launch, "forward", lambda recorder, *args: recorder.run(torch.Tensor.zero_, args[-2]))
+    testing.forget_prepared_calls()
     assert_same_bits(both(*inputs), (expected * 0, expected))
 
 
@@ -106,23 +107,3 @@ def test_new_lengths_compile_nothing_new(device, tmp_path):
             fresh.fused_softmax(*random_inputs(device, size))
     # At most four tile widths per doubling, each with up to four alignments.
     assert 0 < len(compiles) <= 52
-
-
-@pytest.mark.parametrize("width", [40, tuning.LONGEST_HELD_ROW + 8])
-def test_repeated_calls_see_new_tensors_and_layouts(device, width):
-    for layout in (torch.clone, torch.clone, testing.scrambled, testing.scrambled, torch.clone):
-        x, first, second = (layout(torch.randn(*rows, width, device=device)) for rows in ((2, 3), (3,), (2, 1)))
-        mask = layout(torch.rand(2, width, device=device) > 0.3)
-        expected = reference.fused_softmax(x.double(), mask, [first.double(), second.double()], scale=0.5)
-        assert_close(fused_softmax(x, mask, [first, second], scale=0.5), expected)
-    assert len(launch_cache.SHORTCUTS) == 2
-    fused_softmax(x, mask, first)
-    with pytest.raises(TypeError, match=r"bias\[1\] must be a tensor"):
-        fused_softmax(x, mask, [first, None])
-
-
-def test_repeated_calls_see_each_option_change(device):
-    x = torch.randn(3, 7, device=device)
-    for scale in (0.1, 0.9, 1.0) * 2:
-        assert_close(fused_softmax(x, scale=scale), (x.double() * scale).softmax(-1))
-    assert len(launch_cache.SHORTCUTS) == 3

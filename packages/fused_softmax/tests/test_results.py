@@ -357,7 +357,13 @@ def test_odd_rows_of_three_to_seven_chunks(device, width):
 
 
 @pytest.mark.usefixtures("full_walks")
-@pytest.mark.parametrize("tiles", [tuning.Tiles(8, "prefetched", 3), tuning.Tiles(16, "plain", 3, warps=2)])
+@pytest.mark.parametrize(
+    "tiles",
+    [
+        tuning.Tiles(thread_elements=8, loads="prefetched", most_steps=3),
+        tuning.Tiles(thread_elements=16, loads="plain", most_steps=3, warps=2),
+    ],
+)
 def test_walks_of_unequal_length(device, monkeypatch, tiles):
     monkeypatch.setattr(tuning, "select_tiles", lambda *_: tiles)
     x, mask, bias = alphafold_inputs(device, (2, 7, 1, 9, 144))

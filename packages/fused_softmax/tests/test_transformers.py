@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 
-from fused_softmax._softmax import launch
 from fused_softmax.integrations.transformers import patch_esmfold, unpatch_esmfold
 from kernel_shared import assert_close
 from kernel_shared.testing import peak_bytes
@@ -22,17 +21,9 @@ def unpatched_afterwards():
     unpatch_esmfold()
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """For each launch of the forward kernel, whether it was in place."""
-    in_place, forward = [], launch.forward
-
-    def recording(*arguments):
-        in_place.append(arguments[0] is arguments[-1])
-        forward(*arguments)
-
-    monkeypatch.setattr(launch, "forward", recording)
-    return in_place
+def in_place(launches):
+    """For each launch of the forward kernel, which has five operands, whether it was in place."""
+    return [operands[0] == operands[1] for operands in launches if len(operands) == 5]
 
 
 def randomised(module, device):
@@ -90,7 +81,7 @@ def test_a_trunk_gives_the_same_outputs_and_gradients(device, launches, lengths,
     for got, wanted in zip(outputs_and_gradients(trunk, fold, *states), expected, strict=True):
         assert_close(got, wanted, rms=1e-4)
     chunks = 1 if chunk_size is None else 2
-    assert launches == [False] * len(trunk.blocks) * (1 + 2 * chunks)
+    assert in_place(launches) == [False] * len(trunk.blocks) * (1 + 2 * chunks)
 
 
 @pytest.mark.parametrize("autocast", [False, True])
@@ -121,7 +112,7 @@ def test_inference_overwrites_the_logits(device, launches):
     patch_esmfold()
     for got, wanted in zip(block(*inputs), expected, strict=True):
         assert_close(got, wanted, rms=1e-5)
-    assert launches == [True] * 3
+    assert in_place(launches) == [True] * 3
 
 
 @pytest.mark.parametrize("count", [0, 3])

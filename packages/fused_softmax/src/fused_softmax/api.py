@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import reference
 from ._common.dispatch import Backend, uses_triton
-from ._common.launch_cache import SHORTCUTS, shortcut_key
+from ._common.launch_cache import find_call
 from ._softmax import checks, ops
 
 
@@ -37,15 +37,15 @@ def fused_softmax(
         except that a wholly hidden row is uniform. Neither has a gradient. Otherwise NaN and infinities behave as in
         `torch.softmax`. Gradients flow to the input and to each bias; second derivatives need `backend="reference"`.
     """
-    terms = bias if isinstance(bias, (list, tuple)) and bias else () if bias is None else (bias,)
-    tensors = (input, mask, *terms, None, None)[:4]
-    # Whether `out` overlaps another tensor depends on addresses, not layouts.
-    plain = out is None and len(terms) <= 2 and all([term is not None for term in terms])  # noqa: C419
-    key = shortcut_key(tensors, (scale, backend)) if plain else None
-    if key is not None and (shortcut := SHORTCUTS.get(key)):
-        return shortcut(*tensors)
-
-    if not uses_triton(backend, checks.device_of(input)):
-        return reference.fused_softmax(input, mask, bias, scale=scale, out=out)
-    mask, biases = checks.checked_operands(input, mask, bias, scale, out, for_kernel=True)
-    return ops.softmax(input, mask, biases, float(scale), out, key)
+    biases = () if bias is None else bias if isinstance(bias, Sequence) else (bias,)
+    tensors, options = (input, mask, *biases, None, None)[:4], ops.Options(scale, len(biases), backend)
+    if out is not None:
+        tensors += (out,)
+    key, call = find_call(fused_softmax, tensors, options)
+    if call is None:
+        if not uses_triton(backend, checks.device_of(input)):
+            return reference.fused_softmax(input, mask, bias, scale=scale, out=out)
+        checks.check_arguments(input, mask, bias, scale, out, for_kernel=True)
+        call = ops.prepare(key, tensors, options._replace(scale=float(scale)))
+    results = call(*tensors)
+    return results[0] if out is None else out

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._common.arguments import FLOATS, KERNEL_FLOATS, check_number, check_shape, check_tensor
 from .._common.overlap import repeats_elements
+from .broadcasting import bias_shape, mask_shape
 
 _MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS)
 
@@ -16,7 +17,7 @@ def device_of(input: Tensor) -> torch.device:
     return input.device
 
 
-def checked_operands(
+def check_arguments(
     input: Tensor,
     mask: Tensor | None,
     bias: Tensor | Sequence[Tensor] | None,
@@ -24,8 +25,7 @@ def checked_operands(
     out: Tensor | None,
     *,
     for_kernel: bool,
-) -> tuple[Tensor | None, list[Tensor]]:
-    """Check every argument. Returns the mask and the biases, viewed with the input's rank."""
+) -> None:
     floats = KERNEL_FLOATS if for_kernel else FLOATS
     check_tensor("input", input, floats)
     if input.ndim == 0:
@@ -36,8 +36,10 @@ def checked_operands(
         check_shape("out", out, "..., K", tuple(input.shape))
         if repeats_elements(out):
             raise ValueError(f"out must not be an expanded tensor, got strides {list(out.stride())}")
-    biases = [_checked_bias(name, term, input, floats) for name, term in _named_biases(bias)]
-    return None if mask is None else _checked_mask(mask, input), biases
+    for name, each in _named_biases(bias):
+        _check_bias(name, each, input, floats)
+    if mask is not None:
+        _check_mask(mask, input)
 
 
 def _named_biases(bias: Tensor | Sequence[Tensor] | None) -> list[tuple[str, Tensor]]:
@@ -49,32 +51,26 @@ def _named_biases(bias: Tensor | Sequence[Tensor] | None) -> list[tuple[str, Ten
         raise TypeError(f"bias must be a tensor or a sequence of tensors, got {type(bias).__name__}")
     if len(bias) > 2:
         raise ValueError(f"bias must hold at most two tensors, got {len(bias)}")
-    return [(f"bias[{index}]", term) for index, term in enumerate(bias)]
+    return [(f"bias[{index}]", each) for index, each in enumerate(bias)]
 
 
-def _checked_bias(name: str, bias: Tensor, input: Tensor, floats: tuple[torch.dtype, ...]) -> Tensor:
+def _check_bias(name: str, bias: Tensor, input: Tensor, floats: tuple[torch.dtype, ...]) -> None:
     check_tensor(name, bias, floats, input.device)
-    view = bias[(None,) * (input.ndim - bias.ndim)] if bias.ndim < input.ndim else bias
-    if not _broadcasts(view, input):
+    if not _broadcasts(bias_shape(bias.shape, input.ndim), input):
         raise ValueError(f"{name} must broadcast to input's shape {list(input.shape)}, got {list(bias.shape)}")
-    return view
 
 
-def _checked_mask(mask: Tensor, input: Tensor) -> Tensor:
+def _check_mask(mask: Tensor, input: Tensor) -> None:
     check_tensor("mask", mask, _MASK_DTYPES, input.device)
-    view = mask.detach() if mask.requires_grad else mask
-    if 0 < mask.ndim < input.ndim:
-        view = view.view(*mask.shape[:-1], *(1,) * (input.ndim - mask.ndim), mask.shape[-1])
-    if not _broadcasts(view, input):
+    if not _broadcasts(mask_shape(mask.shape, input.ndim), input):
         raise ValueError(
             f"mask must match or be 1 on the leading axes and the last axis of input's shape {list(input.shape)}, "
             f"got {list(mask.shape)}"
         )
-    return view
 
 
-def _broadcasts(tensor: Tensor, input: Tensor) -> bool:
-    fits = tensor.ndim == input.ndim
-    for size, wanted in zip(tensor.shape, input.shape, strict=False):
+def _broadcasts(shape: tuple[int, ...], input: Tensor) -> bool:
+    fits = len(shape) == input.ndim
+    for size, wanted in zip(shape, input.shape, strict=False):
         fits = fits and (size == 1 or size == wanted)
     return fits

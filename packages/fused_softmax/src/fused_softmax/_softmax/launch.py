@@ -1,190 +1,204 @@
-"""Allocation and launch."""
+"""Records each pass's allocations and launches. A mask or a bias may have a lower rank than the input."""
 
-import functools
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._common.device import device_info, on_device
-from .._common.launch_cache import Launch
+from .._common.interpreter import check_interpreter
+from .._common.recorder import Recorder
+from .._common.sizes import ceil_div, next_power_of_two
 from . import tuning
+from .broadcasting import bias_view, mask_view
 from .kernels.backward import backward_kernel, streamed_backward_kernel
 from .kernels.finish import finish_kernel
 from .kernels.forward import forward_kernel, streamed_forward_kernel
 from .kernels.tiles import Extents, Operand, packed
-from .partition import Axis, Plan, Strides, alignment, broadcast_strides, make_plan
+from .ops import BackwardOptions, Options
+from .partition import Axis, Partition, alignment, broadcast_strides, make_partition
 
 # One program adds up all the terms of a column. `torch.sum` divides longer sums among several.
 _MOST_FINISHED_TERMS = 1024
 
 
 def forward(
-    input: Tensor, mask: Tensor | None, first_bias: Tensor | None, second_bias: Tensor | None, scale: float, out: Tensor
-) -> Callable[..., None] | None:
-    """Write the softmax into `out`. The mask and the biases have the input's rank.
-
-    Returns a quick way to repeat the launch, which takes (input, out, mask, first_bias, second_bias).
-    """
-    if input.numel() == 0:
-        return None
-    biases = tuple([_strides(bias) for bias in (first_bias, second_bias) if bias is not None])
-    plan = _plan_for(input, out, (mask,), biases, backward=False)
-    kernel = streamed_forward_kernel if plan.streamed else forward_kernel
-    operands = [_operand(plan, tensor) for tensor in (input, out, mask)]
-    operands += [_operand(plan, bias, holdable=True) for bias in (first_bias, second_bias)]
-    return _launch(kernel, plan, input, operands, scale)
-
-
-def backward(
-    grad_output: Tensor,
-    output: Tensor,
+    recorder: Recorder,
+    input: Tensor,
     mask: Tensor | None,
-    scale: float,
-    for_input: bool,
-    biases: list[tuple[tuple[int, ...], torch.dtype]],
-) -> list[Tensor]:
-    """The input's gradient if `for_input`, then the gradient of a bias of each given shape and dtype."""
-    grad_input = output.new_empty(output.shape) if for_input else None
-    gradients = [] if grad_input is None else [grad_input]
+    first_bias: Tensor | None,
+    second_bias: Tensor | None,
+    output: Tensor,
+    options: Options,
+) -> None:
+    check_interpreter("fused_softmax", input.dtype)
+    if input.numel() == 0:
+        return
+    mask = None if mask is None else mask_view(mask, input.ndim)
+    biases = [None if bias is None else bias_view(bias, input.ndim) for bias in (first_bias, second_bias)]
+    partition = _partition(recorder, (input, output, mask), biases, backward=False)
+    operands = [_operand(partition, x) for x in (input, output, mask)]
+    operands += [_operand(partition, bias, holdable=True) for bias in biases]
+    kernel = streamed_forward_kernel if partition.streamed else forward_kernel
+    _launch(recorder, kernel, partition, operands, input.itemsize, options.scale)
+
+
+def forward_into(recorder: Recorder, *arguments: Any) -> None:
+    """`forward`, where the output is the caller's."""
+    *_, out, _options = arguments
+    recorder.mark_written(out)
+    forward(recorder, *arguments)
+
+
+def backward(recorder: Recorder, grad_output: Tensor, output: Tensor, mask: Tensor | None, *rest: Any) -> None:
+    """`rest` holds the gradients that are needed, of the input's and each bias's, and then the options."""
+    options: BackwardOptions = rest[-1]
+    check_interpreter("fused_softmax", options.first_dtype, options.second_dtype)
+    grad_biases = list(rest[:-1])
+    grad_input = grad_biases.pop(0) if options.for_input else None
     if output.numel() == 0:
-        return gradients + [output.new_zeros(shape, dtype=dtype) for shape, dtype in biases]
+        for grad_bias in grad_biases:
+            recorder.run(Tensor.zero_, grad_bias)
+        return
 
     # The forward pass made `output`, but a saved-tensor hook may hand it back in another layout.
-    output = output.contiguous()
-    bias_strides = tuple([broadcast_strides(shape) for shape, _ in biases])
-    plan = _plan_for(output, output, (grad_output, mask), bias_strides, backward=True)
-    walked = [index for index, strides in enumerate(bias_strides) if plan.sums_walk_for(strides)]
-    by_rows = [index for index, strides in enumerate(bias_strides) if plan.sums_rows_for(strides)]
-    walk_sums = _empty_sums(output, plan.walk, plan.walks, [biases[index] for index in walked])
-    row_sums = _empty_sums(output, plan.rows, plan.row_blocks, [biases[index] for index in by_rows])
+    output = recorder.contiguous(output)
+    mask = None if mask is None else mask_view(mask, output.ndim)
+    grad_biases = [bias_view(x, output.ndim) for x in grad_biases]
+    partition = _partition(recorder, (output, output, grad_output, mask), grad_biases, backward=True)
+    walked, by_rows, others = _by_way_of_summing(partition, grad_biases)
+    walk_sums = _partial_sums(recorder, output.shape, partition.walk, partition.walks, walked)
+    row_sums = _partial_sums(recorder, output.shape, partition.rows, partition.row_blocks, by_rows)
     # Any other bias is summed from the logits' gradient, which at scale 1 is the input's.
-    needs_grad_logits = len(walked) + len(by_rows) < len(biases) and (grad_input is None or scale != 1)
-    grad_logits = torch.empty_like(output) if needs_grad_logits else None
+    grad_logits = _with_layout(others, output.shape, output.dtype)
+    if grad_logits is None and others and (grad_input is None or options.scale != 1):
+        grad_logits = recorder.empty(output.shape, output.dtype)
 
-    operands = [_operand(plan, tensor) for tensor in (output, grad_output, mask, grad_input, grad_logits)]
-    if plan.streamed:
-        _launch(streamed_backward_kernel, plan, output, operands, scale)
+    tensors = (
+        output,
+        grad_output,
+        mask,
+        grad_input,
+        grad_logits,
+        *(() if partition.streamed else (walk_sums, row_sums)),
+    )
+    kernel = streamed_backward_kernel if partition.streamed else backward_kernel
+    _launch(recorder, kernel, partition, [_operand(partition, x) for x in tensors], output.itemsize, options.scale)
+    unsummed = grad_input if grad_logits is None else grad_logits
+    for terms, gradients in ((walk_sums, walked), (row_sums, by_rows), (unsummed, others)):
+        for gradient in gradients:
+            if terms is not None and terms is not gradient:
+                finish(recorder, terms, gradient)
+
+
+def finish(recorder: Recorder, terms: Tensor, totals: Tensor) -> None:
+    """Sum `terms` to the shape of `totals`. Both are contiguous, and have one rank."""
+    shape = totals.shape
+    axes = tuple([axis for axis, size in enumerate(shape) if size != terms.shape[axis]])
+    if not axes:
+        recorder.run(Tensor.copy_, totals, terms)
+        return
+    term_count, column_count = terms.numel() // totals.numel(), math.prod(shape[axes[-1] + 1 :])
+    adjacent = math.prod(shape[axes[0] : axes[-1]]) == 1
+    if not adjacent or term_count > _MOST_FINISHED_TERMS or axes[-1] == terms.ndim - 1:
+        recorder.run(_sum_in_float32, terms, totals, axes)
+        return
+    block_terms, block_columns = (4, 512) if term_count <= 16 and column_count >= 256 else (64, 32)
+    programs = totals.numel() // column_count * ceil_div(column_count, block_columns)
+    arguments = (terms, totals, term_count, column_count, block_terms, block_columns)
+    recorder.launch(finish_kernel, programs, *arguments, enable_fp_fusion=False)
+
+
+def _sum_in_float32(terms: Tensor, totals: Tensor, axes: tuple[int, ...]) -> None:
+    if totals.dtype == torch.float32:
+        torch.sum(terms, axes, keepdim=True, dtype=torch.float32, out=totals)
     else:
-        operands += [_operand(plan, walk_sums), _operand(plan, row_sums)]
-        _launch(backward_kernel, plan, output, operands, scale)
-
-    unsummed = grad_logits if needs_grad_logits else grad_input
-    for index, (shape, dtype) in enumerate(biases):
-        terms = walk_sums if index in walked else row_sums if index in by_rows else unsummed
-        assert terms is not None
-        gradients.append(_summed_to(terms, shape, dtype, taken=gradients))
-    return gradients
+        totals.copy_(terms.sum(axes, keepdim=True, dtype=torch.float32))
 
 
-def _plan_for(
-    source: Tensor, target: Tensor, others: tuple[Tensor | None, ...], biases: tuple[Strides, ...], backward: bool
-) -> Plan:
-    tensors = tuple([_strides(tensor) for tensor in (source, target, *others) if tensor is not None])
-    device, width = device_info(source.device), source.shape[-1]
-    vector = alignment(width, source.itemsize, *tensors[:2])
-    tiles = tuning.select_tiles(width, vector, backward)
-    return make_plan(source.shape, tensors, biases, vector, tiles, device, backward)
+def _by_way_of_summing(partition: Partition, grad_biases: list[Tensor]) -> tuple[list[Tensor], ...]:
+    """Those that the kernel sums over its walk, those that it sums over a tile's rows, and the others."""
+    groups: tuple[list[Tensor], ...] = [], [], []
+    for gradient in grad_biases:
+        strides = broadcast_strides(gradient)
+        groups[0 if partition.sums_walk_for(strides) else 1 if partition.sums_rows_for(strides) else 2].append(gradient)
+    return groups
+
+
+def _partial_sums(
+    recorder: Recorder, shape: Sequence[int], axis: Axis, count: int, gradients: list[Tensor]
+) -> Tensor | None:
+    """Room for partial sums of the logits' gradient: its `shape`, with `count` entries along `axis`."""
+    if not gradients:
+        return None
+    sizes = [1 if index in axis.members else size for index, size in enumerate(shape)]
+    sizes[axis.members[-1]] = count
+    # Sums that are already complete need no second launch. Those that a second bias reads must stay float32.
+    complete = _with_layout(gradients, sizes, gradients[0].dtype if len(gradients) == 1 else torch.float32)
+    return recorder.empty(sizes, torch.float32) if complete is None else complete
+
+
+def _with_layout(tensors: list[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor | None:
+    return next((x for x in tensors if x.shape == tuple(shape) and x.dtype == dtype), None)
+
+
+def _partition(
+    recorder: Recorder, tensors: Sequence[Any], biases: Sequence[Tensor | None], backward: bool
+) -> Partition:
+    """The first two `tensors` decide the shape and the alignment."""
+    strides, bias_strides = ([broadcast_strides(x) for x in group if x is not None] for group in (tensors, biases))
+    shape = tensors[0].shape
+    vector = alignment(shape[-1], tensors[0].itemsize, *strides[:2])
+    tiles = tuning.select_tiles(shape[-1], vector, backward)
+    return make_partition(shape, strides, bias_strides, vector, tiles, recorder.device, backward)
 
 
 def _launch(
-    kernel: Any, plan: Plan, source: Tensor, operands: list[Operand | None], scale: float
-) -> Callable[..., None]:
-    """Returns a quick way to repeat the launch, which takes a tensor or `None` in each operand's place and layout."""
-    programs, extents, constants = _launch_arguments(plan, source.itemsize)
-    # Eager PyTorch rounds the scaled input before it adds a bias.
-    launch = Launch(kernel, programs, source.device, num_warps=plan.tile.warps, enable_fp_fusion=False)
-    others = (None if scale == 1 else scale, extents, *[constants[name] for name in kernel.arg_names if name.isupper()])
-    launch(*operands, *others)
-    layouts = [() if operand is None else operand[1:] for operand in operands]
-
-    def repeat(*tensors: Tensor | None) -> None:
-        launch(
-            *[None if x is None else Operand(x, *layout) for x, layout in zip(tensors, layouts, strict=True)], *others
-        )
-
-    return repeat
-
-
-@functools.lru_cache(maxsize=1024)
-def _launch_arguments(plan: Plan, itemsize: int) -> tuple[int, Extents, dict[str, int]]:
-    tile = plan.tile
-    sizes = (plan.walk.size, plan.steps, plan.rows.size, plan.width // tile.vector)
-    extents = Extents(tuple([packed(axis.size) for axis in plan.outer]), *map(packed, sizes))
-    sectors = -(-tile.chunks * tile.block * itemsize // 32)
-    constants = {
-        "BLOCK_ROWS": tile.rows,
-        "BLOCK_COLUMNS": tile.block,
-        "CHUNKS": tile.chunks,
-        "VECTOR": tile.vector,
-        "THREADS": 32 * tile.warps,
-        "PROBES": triton.next_power_of_2(sectors) if plan.prefetch else 0,
-        "FENCE": plan.fence,
-    }
-    return plan.programs, extents, constants
-
-
-def _strides(tensor: Tensor) -> Strides:
-    return _cached_strides(tensor.shape, tensor.stride())
-
-
-_cached_strides = functools.lru_cache(maxsize=1024)(broadcast_strides)
-
-
-def _operand(plan: Plan, tensor: Tensor | None, holdable: bool = False) -> Operand | None:
-    return None if tensor is None else Operand(tensor, *_addressing(plan, _strides(tensor), holdable))
-
-
-@functools.lru_cache(maxsize=4096)
-def _addressing(plan: Plan, strides: Strides, holdable: bool) -> tuple[Any, ...]:
-    """The fields of an `Operand` that follow its pointer."""
-    dense_rows = strides[-1] == 1 or plan.width == 1
-    vectorised = dense_rows and all(stride % plan.tile.vector == 0 for stride in strides[:-1])
-    unit = plan.tile.vector if vectorised else 1
-    step_stride, row_stride = plan.walk.stride(strides), plan.rows.stride(strides)
-    # A lone row that is spread over the threads differently from a tile would have to pass through shared memory.
-    one_row = row_stride == 0 and plan.rows.size > 1 and vectorised and plan.tile.spans_threads
-    return (
-        tuple([packed(axis.stride(strides) // unit) for axis in plan.outer]),
-        packed(step_stride // unit),
-        packed(row_stride // unit),
-        packed(strides[-1]),
-        *map(tl.constexpr, (holdable and step_stride == 0, one_row, dense_rows, unit)),
+    recorder: Recorder, kernel: Any, partition: Partition, operands: list[Operand | None], itemsize: int, scale: float
+) -> None:
+    tile = partition.tile
+    extents = Extents(
+        outer=tuple([packed(axis.size) for axis in partition.outer]),
+        walk=packed(partition.walk.size),
+        steps=packed(partition.steps),
+        rows=packed(partition.rows.size),
+        vectors=packed(partition.width // tile.vector),
+    )
+    held = {"BLOCK_ROWS": tile.rows, "CHUNKS": tile.chunks, "FENCE": partition.fence}
+    recorder.launch(
+        kernel,
+        partition.programs,
+        *operands,
+        None if scale == 1 else scale,
+        extents,
+        BLOCK_COLUMNS=tile.block,
+        VECTOR=tile.vector,
+        PROBES=next_power_of_two(ceil_div(tile.chunks * tile.block * itemsize, 32)) if partition.prefetch else 0,
+        **({"THREADS": 32 * tile.warps} if partition.streamed else held),
+        num_warps=tile.warps,
+        enable_fp_fusion=False,  # Eager PyTorch rounds the scaled input before it adds a bias.
     )
 
 
-def _empty_sums(
-    output: Tensor, axis: Axis, count: int, biases: list[tuple[tuple[int, ...], torch.dtype]]
-) -> Tensor | None:
-    """Room for partial sums of the logits' gradient: the output's shape, with `count` entries along `axis`."""
-    if not biases:
+def _operand(partition: Partition, tensor: Tensor | None, holdable: bool = False) -> Operand | None:
+    if tensor is None:
         return None
-    shape = [1 if index in axis.members else size for index, size in enumerate(output.shape)]
-    shape[axis.members[-1]] = count
-    # Sums that are already complete are stored in the bias's dtype, and need no second launch.
-    complete = len(biases) == 1 and list(biases[0][0]) == shape
-    return output.new_empty(shape, dtype=biases[0][1] if complete else torch.float32)
-
-
-def _summed_to(terms: Tensor, shape: tuple[int, ...], dtype: torch.dtype, taken: list[Tensor]) -> Tensor:
-    """Finish a bias's gradient. It never shares memory with one of the gradients in `taken`."""
-    axes = [axis for axis, size in enumerate(shape) if size != terms.shape[axis]]
-    if not axes:
-        return terms.to(dtype, copy=any(terms is gradient for gradient in taken))
-    term_count, column_count = terms.numel() // math.prod(shape), math.prod(shape[axes[-1] + 1 :])
-    adjacent = math.prod(shape[axes[0] : axes[-1]]) == 1
-    if not adjacent or term_count > _MOST_FINISHED_TERMS or axes[-1] == terms.ndim - 1:
-        return terms.sum(axes, keepdim=True, dtype=torch.float32).to(dtype)
-
-    totals = terms.new_empty(shape, dtype=dtype)
-    block_terms, block_columns = (4, 512) if term_count <= 16 and column_count >= 256 else (64, 32)
-    programs = totals.numel() // column_count * -(-column_count // block_columns)
-    with on_device(terms.device):
-        finish_kernel[(programs,)](
-            terms, totals, term_count, column_count, block_terms, block_columns, enable_fp_fusion=False
-        )
-    return totals
+    strides, tile = broadcast_strides(tensor), partition.tile
+    dense_rows = strides[-1] == 1 or partition.width == 1
+    vectorised = dense_rows and all(stride % tile.vector == 0 for stride in strides[:-1])
+    unit = tile.vector if vectorised else 1
+    step_stride, row_stride = partition.walk.stride(strides), partition.rows.stride(strides)
+    return Operand(
+        pointer=tensor,
+        outer_strides=tuple([packed(axis.stride(strides) // unit) for axis in partition.outer]),
+        step_stride=packed(step_stride // unit),
+        row_stride=packed(row_stride // unit),
+        column_stride=packed(strides[-1]),
+        held=tl.constexpr(holdable and step_stride == 0),
+        # A lone row that is spread over the threads differently from a tile would have to pass through shared memory.
+        one_row=tl.constexpr(row_stride == 0 and partition.rows.size > 1 and vectorised and tile.spans_threads),
+        dense_rows=tl.constexpr(dense_rows),
+        unit=tl.constexpr(unit),
+    )

@@ -1,120 +1,94 @@
-"""Connects the launchers to autograd and `torch.compile`. Triton is imported at the first launch."""
+"""The options, the operators and their gradients. Triton is imported when the first call is prepared."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._common.dispatch import OP_NAMESPACE, is_traced, needs_grad
-from .._common.interpreter import check_interpreter
-from .._common.launch_cache import remember
+from .._common import internals
+from .._common.dispatch import Backend, is_traced, needs_grad
+from .._common.launch_cache import Call, Tensors, prepare_call
+from .._common.operators import Backward, Operator, Refused
 from .._common.overlap import is_same_view, may_overlap
-from .._common.transforms import refuse_backward, register_backward
 
 
-def softmax(
-    input: Tensor, mask: Tensor | None, biases: list[Tensor], scale: float, out: Tensor | None, key: Hashable | None
-) -> Tensor:
-    """The mask and the biases are views with the input's rank. `key` is the call's `shortcut_key`."""
-    first_bias, second_bias = (*biases, None, None)[:2]
-    if is_traced(input, mask, *biases, out):
-        # A floating-point mask may carry a tangent, which has no effect.
-        result = _forward_op(input, None if mask is None else mask.detach(), first_bias, second_bias, scale)
-    elif needs_grad(input, first_bias, second_bias, out):
-        result = _Softmax.apply(input, mask, first_bias, second_bias, scale)
-    elif out is None or not _can_write_directly(out, input, mask, *biases):
-        from . import launch
-
-        check_interpreter("fused_softmax", input.dtype)
-        result = _empty_output(input)
-        repeat = launch.forward(input, mask, first_bias, second_bias, scale, result)
-        if key is not None and repeat is not None:
-            remember(key, partial(_shortcut, repeat))
-    else:
-        from . import launch
-
-        check_interpreter("fused_softmax", input.dtype)
-        launch.forward(input, mask, first_bias, second_bias, scale, out)
-        # An earlier operation may have saved it for its backward pass.
-        torch.autograd.graph.increment_version(out)
-        return out
-    return result if out is None else out.copy_(result)
+class Options(NamedTuple):
+    scale: float
+    bias_count: int = 0
+    """Only for the key, in which a list that holds `None` or a third bias must not look like one that passed."""
+    backend: Backend = None
 
 
-def _shortcut(repeat: Callable[..., None], input: Tensor, *others: Tensor | None) -> Tensor:
-    output = _empty_output(input)
-    repeat(input, output, *others)
-    return output
+class BackwardOptions(NamedTuple):
+    """A bias has a shape and a dtype here only if it needs a gradient."""
+
+    scale: float
+    for_input: bool
+    first_shape: tuple[int, ...] | None
+    first_dtype: torch.dtype | None
+    second_shape: tuple[int, ...] | None
+    second_dtype: torch.dtype | None
 
 
-def _can_write_directly(out: Tensor, input: Tensor, *others: Tensor | None) -> bool:
-    """Programs run in any order, so the output may share memory only with the very elements that it replaces."""
-    read = others if is_same_view(out, input) else (input, *others)
-    return not any(tensor is not None and may_overlap(out, tensor) for tensor in read)
+def prepare(key: Hashable | None, tensors: Tensors, options: Options) -> Call:
+    """`tensors` are those of `FORWARD`, and then the caller's `out` if there is one."""
+    input, mask, first_bias, second_bias = tensors[:4]
+    out = tensors[4] if len(tensors) > 4 else None
+    if out is None and mask is not None and mask.requires_grad:
+        # Even without a gradient for the mask, the backward pass would run the graph that made it.
+        return lambda input, mask, *biases: FORWARD((input, mask.detach(), *biases), options)
+    if out is None:
+        return FORWARD.prepare(key, tensors, options)
+    if is_traced(*tensors) or needs_grad(input, first_bias, second_bias, out):
+        return partial(_compute_and_copy, options)
+    # Programs run in any order, so the output may share memory only with the very elements that it replaces.
+    read = (None if is_same_view(out, input) else input, mask, first_bias, second_bias)
+    if any(x is not None and may_overlap(out, x) for x in read):
+        return partial(_compute_and_copy, options)
+    return prepare_call(key, f"{__package__}.launch:forward_into", tensors, (), options)
 
 
-def _forward(
-    input: Tensor, mask: Tensor | None, first_bias: Tensor | None, second_bias: Tensor | None, scale: float
-) -> Tensor:
-    from . import launch
-
-    check_interpreter("fused_softmax", input.dtype)
-    output = _empty_output(input)
-    launch.forward(input, mask, first_bias, second_bias, scale, output)
-    return output
+def _compute_and_copy(options: Options, input: Tensor, mask: Tensor | None, *rest: Any) -> tuple[()]:
+    *biases, out = rest
+    out.copy_(FORWARD((input, None if mask is None else mask.detach(), *biases), options)[0])
+    return ()
 
 
-def _empty_output(input: Tensor, *_: object) -> Tensor:
-    return torch.empty_like(input, memory_format=torch.contiguous_format)
+def _output(input: Tensor, *_: object) -> tuple[Tensor]:
+    return (input.new_empty(input.shape),)
 
 
 def _gradients(
-    grad_output: Tensor,
-    output: Tensor,
-    mask: Tensor | None,
-    scale: float,
-    for_input: bool,
-    first_shape: Sequence[int] | None,
-    first_dtype: torch.dtype | None,
-    second_shape: Sequence[int] | None,
-    second_dtype: torch.dtype | None,
-) -> list[Tensor]:
-    """The input's gradient if `for_input`, then that of each bias whose shape and dtype are given."""
-    from . import launch
-
-    check_interpreter("fused_softmax", first_dtype, second_dtype)
-    biases = _given((first_shape, first_dtype), (second_shape, second_dtype))
-    return launch.backward(grad_output, output, mask, scale, for_input, biases)
+    _grad_output: Tensor, output: Tensor, _mask: Tensor | None, options: BackwardOptions
+) -> tuple[Tensor, ...]:
+    """Those that are needed, of the input's and each bias's."""
+    layouts = (
+        (output.shape if options.for_input else None, output.dtype),
+        (options.first_shape, options.first_dtype),
+        (options.second_shape, options.second_dtype),
+    )
+    return tuple([output.new_empty(shape, dtype=dtype) for shape, dtype in layouts if shape is not None])
 
 
-def _empty_gradients(
-    grad_output: Tensor, output: Tensor, mask: Tensor | None, scale: float, for_input: bool, *biases: Any
-) -> list[Tensor]:
-    grad_biases = [output.new_empty(shape, dtype=dtype) for shape, dtype in _given(biases[:2], biases[2:])]
-    return [_empty_output(output), *grad_biases] if for_input else grad_biases
-
-
-def _given(*biases: tuple[Any, ...]) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    return [(tuple(shape), dtype) for shape, dtype in biases if shape is not None]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    _, mask, *biases, ctx.scale = inputs
+def _save(ctx: Any, tensors: Tensors, outputs: Tensors) -> None:
+    _, mask, first, second = tensors
+    for_input, _, for_first, for_second = ctx.needs_input_grad[:4]
+    ctx.needed = for_input, False, for_first, for_second
     # A bias's values play no part in any gradient, so its memory is not kept.
-    ctx.biases = [None if bias is None else (bias.shape, bias.dtype) for bias in biases]
-    ctx.save_for_backward(output, mask)
+    ctx.backward_options = BackwardOptions(
+        ctx.options.scale,
+        for_input,
+        *((first.shape, first.dtype) if for_first else (None, None)),
+        *((second.shape, second.dtype) if for_second else (None, None)),
+    )
+    ctx.save_for_backward(outputs[0], mask)
 
 
-def _backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
-    output, mask = ctx.saved_tensors
-    for_input, _, *for_biases = ctx.needs_input_grad[:4]
-    first, second = (bias if needed else (None, None) for bias, needed in zip(ctx.biases, for_biases, strict=True))
-    # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
-    compute = _backward_op if is_traced(grad_output, output, mask) or needs_grad(grad_output, output) else _gradients
-    gradients = iter(compute(grad_output, output, mask, ctx.scale, for_input, *first, *second))
-    return tuple(next(gradients) if needed else None for needed in (for_input, False, *for_biases, False))
+def _differentiate(ctx: Any, grad_output: Tensor) -> list[Tensor | None]:
+    gradients = iter(BACKWARD((grad_output, *ctx.saved_tensors), ctx.backward_options))
+    return [next(gradients) if needed else None for needed in ctx.needed]
 
 
 def _refuse_batched_gradients(*_: object) -> NoReturn:
@@ -125,23 +99,24 @@ def _refuse_batched_gradients(*_: object) -> NoReturn:
     )
 
 
-class _Softmax(torch.autograd.Function):
-    """The eager path, which costs the host far less than the operator does."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_backward)
-
-
-_forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::softmax", _forward, mutates_args=())
-_forward_op.register_fake(_empty_output)
-register_backward(_forward_op, "fused_softmax", _backward, _save)
-
-_backward_op = torch.library.custom_op(f"{OP_NAMESPACE}::softmax_backward", _gradients, mutates_args=())
-_backward_op.register_fake(_empty_gradients)
-refuse_backward(_backward_op, "fused_softmax", "second derivative")
-torch.library.impl(_backward_op._qualname, "Batched", _refuse_batched_gradients, lib=_backward_op._lib)
+FORWARD = Operator(
+    "softmax(Tensor input, Tensor? mask, Tensor? first_bias, Tensor? second_bias, float scale) -> Tensor",
+    function="fused_softmax",
+    options=Options,
+    outputs=_output,
+    launcher=f"{__package__}.launch:forward",
+    gradient=Backward(_save, _differentiate, results=1),
+    constants=("mask",),
+    not_in_schema=("bias_count",),
+)
+BACKWARD = Operator(
+    "softmax_backward(Tensor grad_output, Tensor output, Tensor? mask, float scale, bool for_input, "
+    "SymInt[]? first_shape, ScalarType? first_dtype, SymInt[]? second_shape, ScalarType? second_dtype) -> Tensor[]",
+    function="fused_softmax",
+    options=BackwardOptions,
+    outputs=_gradients,
+    launcher=f"{__package__}.launch:backward",
+    gradient=Refused("second derivative"),
+    constants=("mask",),
+)
+internals.register_kernel(BACKWARD.op, "Batched", _refuse_batched_gradients)

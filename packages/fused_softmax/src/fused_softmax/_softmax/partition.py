@@ -4,12 +4,14 @@ Neighbouring axes that every tensor steps through evenly count as one. One such 
 program walks along another, over which a bias is shared, and the rest are the outer axes.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from torch import Tensor
+
 from .._common.device import DeviceInfo
+from .._common.sizes import ceil_div, next_power_of_two
 from .tuning import LONGEST_HELD_ROW, Tiles
 
 Strides: TypeAlias = tuple[int, ...]
@@ -56,7 +58,7 @@ class TileShape(NamedTuple):
     """Whether one row of a block is enough to give every thread a vector."""
 
 
-class Plan(NamedTuple):
+class Partition(NamedTuple):
     outer: tuple[Axis, ...]
     walk: Axis
     rows: Axis
@@ -74,11 +76,11 @@ class Plan(NamedTuple):
     @property
     def walks(self) -> int:
         """How many programs share the walked axis."""
-        return -(-self.walk.size // self.steps)
+        return ceil_div(self.walk.size, self.steps)
 
     @property
     def row_blocks(self) -> int:
-        return -(-self.rows.size // self.tile.rows)
+        return ceil_div(self.rows.size, self.tile.rows)
 
     @property
     def programs(self) -> int:
@@ -95,11 +97,9 @@ class Plan(NamedTuple):
 _NO_AXIS = Axis(1, ())
 
 
-def broadcast_strides(shape: Sequence[int], strides: Sequence[int] | None = None) -> Strides:
-    """A tensor's strides, contiguous ones by default, with 0 on its axes of size 1."""
-    if strides is None:
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return tuple([0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True)])
+def broadcast_strides(tensor: Tensor) -> Strides:
+    """A tensor's strides, with 0 on its axes of size 1."""
+    return tuple([0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)])
 
 
 def alignment(width: int, itemsize: int, *tensors: Strides) -> int:
@@ -110,39 +110,38 @@ def alignment(width: int, itemsize: int, *tensors: Strides) -> int:
     return vector
 
 
-@functools.lru_cache(maxsize=1024)
-def make_plan(
+def make_partition(
     shape: tuple[int, ...],
-    tensors: tuple[Strides, ...],
-    biases: tuple[Strides, ...],
+    tensors: Sequence[Strides],
+    biases: Sequence[Strides],
     vector: int,
     tiles: Tiles,
     device: DeviceInfo,
     backward: bool,
-) -> Plan:
+) -> Partition:
     """For the backward pass, `biases` are those that need a gradient."""
-    plan = _plan_with(shape, tensors, biases, vector, tiles, device)
-    unwalked = [strides for strides in biases if not plan.sums_walk_for(strides)]
-    if backward and plan.tile.rows < _FEWEST_SUMMED_ROWS and unwalked:
+    partition = _partition_with(shape, tensors, biases, vector, tiles, device)
+    unwalked = [strides for strides in biases if not partition.sums_walk_for(strides)]
+    if backward and partition.tile.rows < _FEWEST_SUMMED_ROWS and unwalked:
         # More warps make a taller tile, whose rows are worth summing.
-        warps = plan.tile.warps * _FEWEST_SUMMED_ROWS // plan.tile.rows
-        taller = _plan_with(shape, tensors, biases, vector, tiles._replace(warps=warps), device)
+        warps = partition.tile.warps * _FEWEST_SUMMED_ROWS // partition.tile.rows
+        taller = _partition_with(shape, tensors, biases, vector, tiles._replace(warps=warps), device)
         if warps <= _MOST_SUMMING_WARPS and any(map(taller.sums_rows_for, unwalked)):
             return taller
-    return plan
+    return partition
 
 
-def _plan_with(
+def _partition_with(
     shape: tuple[int, ...],
-    tensors: tuple[Strides, ...],
-    biases: tuple[Strides, ...],
+    tensors: Sequence[Strides],
+    biases: Sequence[Strides],
     vector: int,
     tiles: Tiles,
     device: DeviceInfo,
-) -> Plan:
+) -> Partition:
     width = shape[-1]
     tile = _tile_shape(width, vector, tiles, warp_size=64 if device.vendor == "amd" else 32)
-    axes = _merged_axes(shape, tensors + biases)
+    axes = _merged_axes(shape, [*tensors, *biases])
     # The innermost axis that fills a tile keeps a tile's rows close together in memory. Scattered rows that are
     # shorter than a sector waste most of each transfer, which is worse than a tile that is partly empty.
     enough = tile.rows if width >= _SECTOR_WIDTH else max(1, tile.rows // 4)
@@ -153,13 +152,16 @@ def _plan_with(
     outer += [_NO_AXIS] * (_FEWEST_OUTER_AXES - len(outer))
 
     prefetch = tiles.loads == "prefetched" and device.vendor == "nvidia"
-    plan = Plan(tuple(outer), walk, rows, width, tile, 1, prefetch, fence=tiles.loads != "plain")
-    steps = max(1, min(tiles.most_steps, plan.programs * tile.warps // (_BUSY_WARPS * device.multiprocessors)))
-    walks = -(-walk.size // steps)
-    return plan._replace(steps=-(-walk.size // walks))
+    partition = Partition(
+        tuple(outer), walk, rows, width, tile, steps=1, prefetch=prefetch, fence=tiles.loads != "plain"
+    )
+    busy_steps = partition.programs * tile.warps // (_BUSY_WARPS * device.multiprocessors)
+    steps = max(1, min(tiles.most_steps, busy_steps))
+    walks = ceil_div(walk.size, steps)
+    return partition._replace(steps=ceil_div(walk.size, walks))
 
 
-def _merged_axes(shape: tuple[int, ...], tensors: tuple[Strides, ...]) -> list[Axis]:
+def _merged_axes(shape: tuple[int, ...], tensors: Sequence[Strides]) -> list[Axis]:
     axes: list[Axis] = []
     for index, size in enumerate(shape[:-1]):
         if size == 1:
@@ -171,7 +173,7 @@ def _merged_axes(shape: tuple[int, ...], tensors: tuple[Strides, ...]) -> list[A
     return axes
 
 
-def _shared_axis(axes: list[Axis], biases: tuple[Strides, ...]) -> Axis:
+def _shared_axis(axes: list[Axis], biases: Sequence[Strides]) -> Axis:
     """The longest axis over which some bias repeats."""
     shared = [axis for axis in axes if any(map(axis.shares, biases))]
     return max(shared, key=lambda axis: axis.size, default=_NO_AXIS)
@@ -179,9 +181,10 @@ def _shared_axis(axes: list[Axis], biases: tuple[Strides, ...]) -> Axis:
 
 def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileShape:
     if width > LONGEST_HELD_ROW:
-        return TileShape(1, 1, tiles.thread_elements * tiles.warps * 32, vector, tiles.warps, True)
+        block = tiles.thread_elements * tiles.warps * 32
+        return TileShape(rows=1, chunks=1, block=block, vector=vector, warps=tiles.warps, spans_threads=True)
     chunks, block = _split_row(width, tiles.narrowest_chunk)
-    needed_warps = _power_of_two(-(-chunks * block // (tiles.thread_elements * warp_size)))
+    needed_warps = next_power_of_two(ceil_div(chunks * block, tiles.thread_elements * warp_size))
     warps = max(tiles.warps, min(needed_warps, _MOST_WARPS))
     threads = warps * warp_size
     fitting_rows = max(1, tiles.thread_elements * threads // (chunks * block))
@@ -194,10 +197,6 @@ def _tile_shape(width: int, vector: int, tiles: Tiles, warp_size: int) -> TileSh
 
 def _split_row(width: int, narrowest_chunk: int) -> tuple[int, int]:
     """Only the last chunk can be partly empty, so more chunks leave fewer lanes idle and fewer loads masked."""
-    whole = max(_power_of_two(width), _NARROWEST_BLOCK)
+    whole = max(next_power_of_two(width), _NARROWEST_BLOCK)
     block = min(whole, max(whole // _MOST_CHUNKS, narrowest_chunk))
-    return -(-width // block), block
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+    return ceil_div(width, block), block

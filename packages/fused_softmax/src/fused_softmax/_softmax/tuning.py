@@ -33,24 +33,84 @@ class Row(NamedTuple):
 
 
 PORTABLE = (
-    Row(32, Tiles(16, "prefetched", 4, 16), Tiles(16, "fenced", 64, 8)),
-    Row(128, Tiles(16, "prefetched", 4, 32), Tiles(16, "fenced", 64, 16)),
-    Row(224, Tiles(32, "prefetched", 4, 64), Tiles(16, "prefetched", 32)),
-    Row(256, Tiles(32, "prefetched", 2, 64), Tiles(16, "fenced", 64)),
-    Row(768, Tiles(32, "plain", 2, 128), Tiles(16, "plain", 64, 128)),
-    Row(1024, Tiles(32, "fenced", 16), Tiles(16, "fenced", 64, 256)),
-    Row(LONGEST_HELD_ROW, Tiles(32, "plain", 4), Tiles(32, "plain", 16)),
-    Row(16384, Tiles(16, "prefetched", warps=4), Tiles(16, "prefetched", warps=8)),
-    Row(32768, Tiles(16, "prefetched", warps=16), Tiles(16, "prefetched", warps=16)),
+    Row(
+        widest=32,
+        forward=Tiles(thread_elements=16, loads="prefetched", most_steps=4, narrowest_chunk=16),
+        backward=Tiles(thread_elements=16, loads="fenced", most_steps=64, narrowest_chunk=8),
+    ),
+    Row(
+        widest=128,
+        forward=Tiles(thread_elements=16, loads="prefetched", most_steps=4, narrowest_chunk=32),
+        backward=Tiles(thread_elements=16, loads="fenced", most_steps=64, narrowest_chunk=16),
+    ),
+    Row(
+        widest=224,
+        forward=Tiles(thread_elements=32, loads="prefetched", most_steps=4, narrowest_chunk=64),
+        backward=Tiles(thread_elements=16, loads="prefetched", most_steps=32),
+    ),
+    Row(
+        widest=256,
+        forward=Tiles(thread_elements=32, loads="prefetched", most_steps=2, narrowest_chunk=64),
+        backward=Tiles(thread_elements=16, loads="fenced", most_steps=64),
+    ),
+    Row(
+        widest=768,
+        forward=Tiles(thread_elements=32, loads="plain", most_steps=2, narrowest_chunk=128),
+        backward=Tiles(thread_elements=16, loads="plain", most_steps=64, narrowest_chunk=128),
+    ),
+    Row(
+        widest=1024,
+        forward=Tiles(thread_elements=32, loads="fenced", most_steps=16),
+        backward=Tiles(thread_elements=16, loads="fenced", most_steps=64, narrowest_chunk=256),
+    ),
+    Row(
+        widest=LONGEST_HELD_ROW,
+        forward=Tiles(thread_elements=32, loads="plain", most_steps=4),
+        backward=Tiles(thread_elements=32, loads="plain", most_steps=16),
+    ),
+    Row(
+        widest=16384,
+        forward=Tiles(thread_elements=16, loads="prefetched", warps=4),
+        backward=Tiles(thread_elements=16, loads="prefetched", warps=8),
+    ),
+    Row(
+        widest=32768,
+        forward=Tiles(thread_elements=16, loads="prefetched", warps=16),
+        backward=Tiles(thread_elements=16, loads="prefetched", warps=16),
+    ),
 )
 # Rows that start at odd offsets are moved one element at a time, which takes more registers per element.
 PORTABLE_UNALIGNED = (
-    Row(128, Tiles(8, "prefetched", 8), Tiles(8, "fenced", 32)),
-    Row(512, Tiles(16, "prefetched", 8), Tiles(32, "prefetched", 32)),
-    Row(2048, Tiles(16, "prefetched", 8), Tiles(16, "prefetched", 32)),
-    Row(LONGEST_HELD_ROW, Tiles(32, "prefetched", 16), Tiles(32, "prefetched", 16)),
-    Row(16384, Tiles(16, "prefetched", warps=4), Tiles(16, "prefetched", warps=4)),
-    Row(32768, Tiles(16, "prefetched", warps=8), Tiles(16, "prefetched", warps=8)),
+    Row(
+        widest=128,
+        forward=Tiles(thread_elements=8, loads="prefetched", most_steps=8),
+        backward=Tiles(thread_elements=8, loads="fenced", most_steps=32),
+    ),
+    Row(
+        widest=512,
+        forward=Tiles(thread_elements=16, loads="prefetched", most_steps=8),
+        backward=Tiles(thread_elements=32, loads="prefetched", most_steps=32),
+    ),
+    Row(
+        widest=2048,
+        forward=Tiles(thread_elements=16, loads="prefetched", most_steps=8),
+        backward=Tiles(thread_elements=16, loads="prefetched", most_steps=32),
+    ),
+    Row(
+        widest=LONGEST_HELD_ROW,
+        forward=Tiles(thread_elements=32, loads="prefetched", most_steps=16),
+        backward=Tiles(thread_elements=32, loads="prefetched", most_steps=16),
+    ),
+    Row(
+        widest=16384,
+        forward=Tiles(thread_elements=16, loads="prefetched", warps=4),
+        backward=Tiles(thread_elements=16, loads="prefetched", warps=4),
+    ),
+    Row(
+        widest=32768,
+        forward=Tiles(thread_elements=16, loads="prefetched", warps=8),
+        backward=Tiles(thread_elements=16, loads="prefetched", warps=8),
+    ),
 )
 
 

@@ -1,4 +1,4 @@
-"""Where a program's tiles lie, and how they are loaded and stored. `_plan.py` explains the axes."""
+"""Where a program's tiles lie, and how they are loaded and stored. `partition.py` explains the axes."""
 
 from typing import Any, NamedTuple
 
