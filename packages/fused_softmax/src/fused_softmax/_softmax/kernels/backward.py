@@ -5,10 +5,19 @@ also sums `grad_logits`, in a fixed order: over its walk for the biases that the
 for those that the rows share. Any target may be `None`.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .tiles import finish_issuing_loads, load, load_mask, locate, prefetch, store, store_row_sum
+from .tiles import Tile, by_thread, finish_issuing_loads, load, load_mask, locate, prefetch, store, store_row_sum
+
+
+class Block(NamedTuple):
+    weights: tl.tensor
+    grads: tl.tensor
+    """The weights' gradients, which are 0 at hidden positions. Both are float32."""
+    visible: tl.tensor
 
 
 @triton.jit
@@ -16,7 +25,7 @@ def _load_block(
     output: tl.tuple,
     grad_output: tl.tuple,
     mask: tl.tuple | None,
-    tile: tl.tuple,
+    tile: Tile,
     step: tl.tensor,
     start: tl.tensor,
     RAGGED: tl.constexpr,
@@ -27,12 +36,11 @@ def _load_block(
 
 
 @triton.jit
-def _decoded(loaded: tl.tuple) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The weights and their gradients in float32, and which positions are visible."""
+def _decoded(loaded: tl.tuple) -> Block:
     weights, grads, mask_values = loaded
     visible = mask_values != 0
     # A loss such as log(output) sends infinite gradients to the hidden positions.
-    return weights.to(tl.float32), tl.where(visible, grads.to(tl.float32), 0.0), visible
+    return Block(weights.to(tl.float32), tl.where(visible, grads.to(tl.float32), 0.0), visible)
 
 
 @triton.jit
@@ -46,19 +54,18 @@ def _mean_grad(products: tl.tensor, weights: tl.tensor, DTYPE: tl.constexpr) -> 
 
 @triton.jit
 def _store_gradients(
-    block: tl.tuple,
+    block: Block,
     mean_grad: tl.tensor,
     grad_input: tl.tuple | None,
     grad_logits: tl.tuple | None,
     scale: tl.tensor | None,
-    tile: tl.tuple,
+    tile: Tile,
     step: tl.tensor,
     start: tl.tensor,
     RAGGED: tl.constexpr,
 ) -> tl.tensor:
     """Also returns the logits' gradient."""
-    weights, grads, visible = block
-    gradient = tl.where(visible, weights * (grads - mean_grad), 0.0)
+    gradient = tl.where(block.visible, block.weights * (block.grads - mean_grad), 0.0)
     if grad_logits is not None:
         store(grad_logits, gradient, tile, step, start, RAGGED)
     if grad_input is not None:
@@ -87,7 +94,7 @@ def backward_kernel(
     PROBES: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
-    tile, _width, walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
+    tile, walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
     sums: tl.tuple = ()
     for _chunk in tl.static_range(CHUNKS):
         sums += (tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32),)
@@ -103,16 +110,19 @@ def backward_kernel(
         blocks: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             blocks += (_decoded(loaded[chunk]),)
-        products, weights = blocks[0][0] * blocks[0][1], blocks[0][0]
+        # Triton 3.6 forgets the field names of a record that is added to a tuple.
+        block = Block(*blocks[0])
+        products, weights = block.weights * block.grads, block.weights
         for chunk in tl.static_range(1, CHUNKS):
-            products = tl.fma(blocks[chunk][0], blocks[chunk][1], products)
-            weights += blocks[chunk][0]
+            block = Block(*blocks[chunk])
+            products = tl.fma(block.weights, block.grads, products)
+            weights += block.weights
         mean_grad = _mean_grad(products, weights, output.pointer.dtype.element_ty)
 
         new_sums: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             gradient = _store_gradients(
-                blocks[chunk],
+                Block(*blocks[chunk]),
                 mean_grad,
                 grad_input,
                 grad_logits,
@@ -137,10 +147,10 @@ def _streamed_block(
     output: tl.tuple,
     grad_output: tl.tuple,
     mask: tl.tuple | None,
-    tile: tl.tuple,
+    tile: Tile,
     start: tl.tensor,
     RAGGED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> Block:
     loaded = _load_block(output, grad_output, mask, tile, 0, start, RAGGED)
     finish_issuing_loads(start, FENCE=True)
     return _decoded(loaded)
@@ -149,7 +159,7 @@ def _streamed_block(
 @triton.jit
 def _thread_sums(block: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
     """One sum for each thread, which takes no exchange between them and only one register."""
-    return tl.sum(tl.sum(tl.reshape(block, (block.shape[1] // (THREADS * VECTOR), THREADS, VECTOR)), 2), 0)
+    return tl.sum(tl.sum(by_thread(block, THREADS, VECTOR), 2), 0)
 
 
 @triton.jit
@@ -166,10 +176,10 @@ def streamed_backward_kernel(
     THREADS: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
-    tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
+    tile, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
     products, totals = tl.zeros((1, BLOCK_COLUMNS), tl.float32), tl.zeros((THREADS,), tl.float32)
     # Only the last block needs its columns checked against the width. It is read once, and written first.
-    last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
+    last = (tile.width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
     for start in range(0, last, BLOCK_COLUMNS):
         if PROBES > 0:
             prefetch(output, tile, 0, start + BLOCK_COLUMNS, PROBES)
@@ -177,8 +187,8 @@ def streamed_backward_kernel(
         weights, grads, _visible = _streamed_block(output, grad_output, mask, tile, start, False)
         products, totals = tl.fma(weights, grads, products), totals + _thread_sums(weights, THREADS, VECTOR)
     last_block = _streamed_block(output, grad_output, mask, tile, last, True)
-    products = tl.fma(last_block[0], last_block[1], products)
-    totals += _thread_sums(last_block[0], THREADS, VECTOR)
+    products = tl.fma(last_block.weights, last_block.grads, products)
+    totals += _thread_sums(last_block.weights, THREADS, VECTOR)
     mean_grad = _mean_grad(products, totals[None, :], output.pointer.dtype.element_ty)
     _store_gradients(last_block, mean_grad, grad_input, grad_logits, scale, tile, 0, last, True)
     # Going backwards meets first the blocks that are likeliest to be still in a cache.

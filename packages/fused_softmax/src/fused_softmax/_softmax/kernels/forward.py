@@ -8,7 +8,7 @@ only after their last read of it, so the output may be the input.
 import triton
 import triton.language as tl
 
-from .tiles import finish_issuing_loads, load, load_mask, locate, prefetch, store
+from .tiles import Tile, by_thread, finish_issuing_loads, load, load_mask, locate, prefetch, store
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def _logits(x: tl.tensor, scale: tl.tensor | None, biases: tl.tuple) -> tl.tenso
 
 @triton.jit
 def _load_chunks(
-    operand: tl.tuple, tile: tl.tuple, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+    operand: tl.tuple, tile: Tile, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
 ) -> tl.tuple:
     chunks: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
@@ -51,7 +51,7 @@ def _load_chunks(
 
 @triton.jit
 def _mask_chunks(
-    mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
+    mask: tl.tuple | None, tile: Tile, step: tl.tensor, CHUNKS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr
 ) -> tl.tuple:
     chunks: tl.tuple = ()
     for chunk in tl.static_range(CHUNKS):
@@ -63,9 +63,8 @@ def _mask_chunks(
 def _with_hidden_values(
     results: tl.tuple,
     mask: tl.tuple,
-    tile: tl.tuple,
+    tile: Tile,
     step: tl.tensor,
-    width: tl.tensor,
     CHUNKS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ) -> tl.tuple:
@@ -75,7 +74,7 @@ def _with_hidden_values(
     for chunk in tl.static_range(1, CHUNKS):
         seen |= masks[chunk] != 0
     mended: tl.tuple = ()
-    hidden_value = _hidden_value(seen, width)
+    hidden_value = _hidden_value(seen, tile.width)
     for chunk in tl.static_range(CHUNKS):
         mended += (tl.where(masks[chunk] != 0, results[chunk], hidden_value),)
     return mended
@@ -88,7 +87,7 @@ def _hidden_value(seen: tl.tensor, width: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _bias_chunk(
-    bias: tl.tuple, held: tl.tensor, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
+    bias: tl.tuple, held: tl.tensor, tile: Tile, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
 ) -> tl.tensor:
     if bias.held:
         values = held
@@ -113,7 +112,7 @@ def forward_kernel(
     PROBES: tl.constexpr,
     FENCE: tl.constexpr,
 ) -> None:
-    tile, width, _walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
+    tile, _walk, first_step, end_step = locate(extents, BLOCK_ROWS, BLOCK_COLUMNS, VECTOR)
     # The compiler drops these loads for a bias that changes along the walk.
     if first_bias is not None:
         first_held = _load_chunks(first_bias, tile, first_step, CHUNKS, BLOCK_COLUMNS)
@@ -141,28 +140,27 @@ def forward_kernel(
                     ),
                 )
             logits += (tl.where(masks[chunk] != 0, _logits(inputs[chunk], scale, biases), float("-inf")),)
-        peaks = logits[0]
+        maxima = logits[0]
         for chunk in tl.static_range(1, CHUNKS):
-            peaks = tl.maximum(peaks, logits[chunk])
-        peak = tl.max(peaks, 1, keep_dims=True)
+            maxima = tl.maximum(maxima, logits[chunk])
+        row_max = tl.max(maxima, 1, keep_dims=True)
 
         # Weights.
         weights: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            weights += (_exp(logits[chunk] - peak),)
-        totals = weights[0]
+            weights += (_exp(logits[chunk] - row_max),)
+        sums = weights[0]
         for chunk in tl.static_range(1, CHUNKS):
-            totals += weights[chunk]
-        inverse = 1.0 / tl.sum(totals, 1, keep_dims=True)
+            sums += weights[chunk]
+        inverse = 1.0 / tl.sum(sums, 1, keep_dims=True)
         results: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
             results += (weights[chunk] * inverse,)
 
-        # Hidden positions are already 0, unless the row's total is NaN: it is wholly hidden, or holds NaN or inf.
+        # Hidden positions are already 0, unless the row sum is NaN: it is wholly hidden, or holds NaN or inf.
         if mask is not None:
-            _outer, _rows, live, _columns, _width = tile
-            if tl.max(tl.max((live & (inverse != inverse)).to(tl.int32), 1), 0) != 0:
-                results = _with_hidden_values(results, mask, tile, step, width, CHUNKS, BLOCK_COLUMNS)
+            if tl.max(tl.max((tile.live & (inverse != inverse)).to(tl.int32), 1), 0) != 0:
+                results = _with_hidden_values(results, mask, tile, step, CHUNKS, BLOCK_COLUMNS)
         for chunk in tl.static_range(CHUNKS):
             store(output, results[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1)
 
@@ -174,7 +172,7 @@ def _streamed_logits(
     first_bias: tl.tuple | None,
     second_bias: tl.tuple | None,
     scale: tl.tensor | None,
-    tile: tl.tuple,
+    tile: Tile,
     start: tl.tensor,
     RAGGED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -190,16 +188,15 @@ def _streamed_logits(
 
 @triton.jit
 def _with_block(
-    peaks: tl.tensor, totals: tl.tensor, logits: tl.tensor, VECTOR: tl.constexpr
+    maxima: tl.tensor, sums: tl.tensor, logits: tl.tensor, VECTOR: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each thread keeps a peak and a total of its own, so that no warp waits for another within a pass."""
-    THREADS: tl.constexpr = peaks.shape[0]
-    by_thread = tl.reshape(logits, (logits.shape[1] // (THREADS * VECTOR), THREADS, VECTOR))
-    new_peaks = tl.maximum(peaks, tl.max(tl.max(by_thread, 2), 0))
-    # While all logits so far are -inf, subtracting their peak would give NaN.
-    shifts = tl.where(new_peaks == float("-inf"), 0.0, new_peaks)
-    added = tl.sum(tl.sum(_exp(by_thread - shifts[None, :, None]), 2), 0)
-    return new_peaks, totals * _exp(peaks - shifts) + added
+    """Each thread keeps a maximum and a sum of its own, so that no warp waits for another within a pass."""
+    grouped = by_thread(logits, maxima.shape[0], VECTOR)
+    new_maxima = tl.maximum(maxima, tl.max(tl.max(grouped, 2), 0))
+    # While all logits so far are -inf, subtracting their maximum would give NaN.
+    shifts = tl.where(new_maxima == float("-inf"), 0.0, new_maxima)
+    added = tl.sum(tl.sum(_exp(grouped - shifts[None, :, None]), 2), 0)
+    return new_maxima, sums * _exp(maxima - shifts) + added
 
 
 @triton.jit
@@ -216,32 +213,32 @@ def streamed_forward_kernel(
     THREADS: tl.constexpr,
     PROBES: tl.constexpr,
 ) -> None:
-    tile, width, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
-    peaks, totals = tl.full((THREADS,), float("-inf"), tl.float32), tl.zeros((THREADS,), tl.float32)
+    tile, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
+    maxima, sums = tl.full((THREADS,), float("-inf"), tl.float32), tl.zeros((THREADS,), tl.float32)
     # Only the last block needs its columns checked against the width. It is read once, and written first.
-    last = (width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
+    last = (tile.width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
     for start in range(0, last, BLOCK_COLUMNS):
         if PROBES > 0:
             prefetch(input, tile, 0, start + BLOCK_COLUMNS, PROBES)
         logits, _visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
-        peaks, totals = _with_block(peaks, totals, logits, VECTOR)
+        maxima, sums = _with_block(maxima, sums, logits, VECTOR)
     last_logits, last_visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, last, True)
-    peaks, totals = _with_block(peaks, totals, last_logits, VECTOR)
-    peak = tl.max(peaks)
-    inverse = 1.0 / tl.sum(totals * _exp(peaks - peak))
+    maxima, sums = _with_block(maxima, sums, last_logits, VECTOR)
+    row_max = tl.max(maxima)
+    inverse = 1.0 / tl.sum(sums * _exp(maxima - row_max))
 
-    # Only a row without a peak can be wholly hidden.
+    # Only a row whose maximum is -inf can be wholly hidden.
     hidden_value = 0.0
     if mask is not None:
-        if peak == float("-inf"):
+        if row_max == float("-inf"):
             seen = last_visible
             for start in range(0, last, BLOCK_COLUMNS):
                 seen |= load_mask(mask, tile, 0, start, False) != 0
-            hidden_value = tl.max(_hidden_value(seen, width))
+            hidden_value = tl.max(_hidden_value(seen, tile.width))
 
-    store(output, tl.where(last_visible, _exp(last_logits - peak) * inverse, hidden_value), tile, 0, last, True)
+    store(output, tl.where(last_visible, _exp(last_logits - row_max) * inverse, hidden_value), tile, 0, last, True)
     # Going backwards meets first the blocks that are likeliest to be still in a cache.
     for distance in range(0, last, BLOCK_COLUMNS):
         start = last - BLOCK_COLUMNS - distance
         logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
-        store(output, tl.where(visible, _exp(logits - peak) * inverse, hidden_value), tile, 0, start, False)
+        store(output, tl.where(visible, _exp(logits - row_max) * inverse, hidden_value), tile, 0, start, False)

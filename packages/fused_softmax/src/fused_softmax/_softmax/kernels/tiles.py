@@ -34,6 +34,18 @@ class Extents(NamedTuple):
     vectors: int
 
 
+class Tile(NamedTuple):
+    """A program's place. Only the step of its walk and the first column of a block are left to choose."""
+
+    outer: tl.tuple
+    """The index along each outer axis."""
+    rows: tl.tensor
+    live: tl.tensor
+    """Which rows lie before the end."""
+    columns: tl.tensor
+    width: tl.tensor
+
+
 def packed(value: int) -> int:
     """Triton compiles anew whenever an integer in a tuple becomes 1 or a multiple of 16, so all are made multiples."""
     return value << 4
@@ -47,8 +59,9 @@ def _unpacked(value: tl.tensor) -> tl.tensor:
 @triton.jit
 def locate(
     extents: tl.tuple, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, VECTOR: tl.constexpr
-) -> tuple[tl.tuple, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """This program's tile, the width of a row, the number of its walk, and that walk's first and end steps."""
+) -> tuple[Tile, tl.tensor, tl.tensor, tl.tensor]:
+    """This program's tile, the number of its walk, and that walk's first and end steps."""
+    tl.static_assert(BLOCK_ROWS * BLOCK_COLUMNS % VECTOR == 0, "a tile must hold whole vectors")
     row_count, walk_size, steps = _unpacked(extents.rows), _unpacked(extents.walk), _unpacked(extents.steps)
     row_blocks, walks = tl.cdiv(row_count, BLOCK_ROWS), tl.cdiv(walk_size, steps)
     rows = (tl.program_id(0) % row_blocks).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
@@ -62,14 +75,14 @@ def locate(
     width = _unpacked(extents.vectors) * VECTOR
     # Rows past the end read the last row and store nothing. A mask on every load would cost more.
     live = (rows < row_count) | (BLOCK_ROWS == 1)
-    tile = (outer, tl.minimum(rows, row_count - 1), live, tl.arange(0, BLOCK_COLUMNS)[None, :], width)
-    return tile, width, walk, walk * steps, tl.minimum((walk + 1) * steps, walk_size)
+    tile = Tile(outer, tl.minimum(rows, row_count - 1), live, tl.arange(0, BLOCK_COLUMNS)[None, :], width)
+    return tile, walk, walk * steps, tl.minimum((walk + 1) * steps, walk_size)
 
 
 @triton.jit
-def _pointers(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor) -> tl.tensor:
+def _pointers(operand: tl.tuple, tile: Tile, step: tl.tensor, start: tl.tensor) -> tl.tensor:
     """A block from column `start` on."""
-    outer, rows, _live, columns, _width = tile
+    outer, rows, columns = tile.outer, tile.rows, tile.columns
     offset = tl.zeros((1, 1), tl.int64)
     for axis in tl.static_range(len(outer)):
         offset += outer[axis] * _unpacked(operand.outer_strides[axis])
@@ -90,14 +103,21 @@ def _pointers(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tens
 
 
 @triton.jit
-def load(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
+def load(operand: tl.tuple, tile: Tile, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
     """Only a `RAGGED` block may pass the row's end, beyond which it holds 0."""
-    _outer, _rows, _live, columns, width = tile
     if RAGGED:
-        values = tl.load(_pointers(operand, tile, step, start), columns + start < width, other=0)
+        values = tl.load(_pointers(operand, tile, step, start), tile.columns + start < tile.width, other=0)
     else:
         values = tl.load(_pointers(operand, tile, step, start))
     return values
+
+
+@triton.jit
+def by_thread(block: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
+    """A block of one row as `[vectors, THREADS, VECTOR]`, which is how the threads hold it."""
+    tl.static_assert(block.shape[0] == 1, "a streamed block must have one row")
+    tl.static_assert(block.shape[1] % (THREADS * VECTOR) == 0, "each thread must hold whole vectors of a block")
+    return tl.reshape(block, (block.shape[1] // (THREADS * VECTOR), THREADS, VECTOR))
 
 
 @triton.jit
@@ -113,13 +133,12 @@ def finish_issuing_loads(index: tl.tensor, FENCE: tl.constexpr) -> None:
 
 
 @triton.jit
-def prefetch(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tensor, PROBES: tl.constexpr) -> None:
+def prefetch(operand: tl.tuple, tile: Tile, step: tl.tensor, start: tl.tensor, PROBES: tl.constexpr) -> None:
     """Ask L2 for up to PROBES places 32 bytes apart in each row, from column `start` on. No register waits."""
     if operand.dense_rows:
-        outer, rows, live, _columns, width = tile
         spacing: tl.constexpr = 256 // operand.pointer.dtype.element_ty.primitive_bitwidth
-        probes = tl.minimum(start + tl.arange(0, PROBES)[None, :] * spacing, width - 1)
-        pointers = _pointers(operand, (outer, rows, live, probes, width), step, 0)
+        probes = tl.minimum(start + tl.arange(0, PROBES)[None, :] * spacing, tile.width - 1)
+        pointers = _pointers(operand, Tile(tile.outer, tile.rows, tile.live, probes, tile.width), step, 0)
         tl.inline_asm_elementwise(
             "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [pointers.to(tl.int64)], tl.int32, is_pure=False, pack=1
         )
@@ -127,35 +146,32 @@ def prefetch(operand: tl.tuple, tile: tl.tuple, step: tl.tensor, start: tl.tenso
 
 @triton.jit
 def store(
-    operand: tl.tuple, values: tl.tensor, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
+    operand: tl.tuple, values: tl.tensor, tile: Tile, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
 ) -> None:
-    _outer, _rows, live, columns, width = tile
+    live = tile.live
     if RAGGED:
-        live = live & (columns + start < width)
+        live = live & (tile.columns + start < tile.width)
     tl.store(_pointers(operand, tile, step, start), values, live)
 
 
 @triton.jit
 def store_row_sum(
-    operand: tl.tuple, values: tl.tensor, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
+    operand: tl.tuple, values: tl.tensor, tile: Tile, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
 ) -> None:
     """Store the sum of a block's rows, in a tensor that has one row for each tile."""
-    outer, rows, live, columns, width = tile
-    row_block = tl.min(rows, 0, keep_dims=True) // values.shape[0]
-    total = tl.sum(tl.where(live, values, 0.0), 0, keep_dims=True)
-    store(operand, total, (outer, row_block, tl.full((1, 1), True, tl.int1), columns, width), step, start, RAGGED)
+    row_block = tl.min(tile.rows, 0, keep_dims=True) // values.shape[0]
+    total = tl.sum(tl.where(tile.live, values, 0.0), 0, keep_dims=True)
+    one_row = Tile(tile.outer, row_block, tl.full((1, 1), True, tl.int1), tile.columns, tile.width)
+    store(operand, total, one_row, step, start, RAGGED)
 
 
 @triton.jit
-def load_mask(
-    mask: tl.tuple | None, tile: tl.tuple, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr
-) -> tl.tensor:
+def load_mask(mask: tl.tuple | None, tile: Tile, step: tl.tensor, start: tl.tensor, RAGGED: tl.constexpr) -> tl.tensor:
     """Zero where a position is hidden or outside the row. Comparing it would wait for the load, so callers do that."""
-    _, _, _, columns, width = tile
     if mask is not None:
         values = load(mask, tile, step, start, RAGGED)
     elif RAGGED:
-        values = columns + start < width
+        values = tile.columns + start < tile.width
     else:
-        values = tl.full(columns.shape, True, tl.int1)
+        values = tl.full(tile.columns.shape, True, tl.int1)
     return values
