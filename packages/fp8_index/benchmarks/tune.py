@@ -1,4 +1,4 @@
-"""Times candidate rows for `_tuning.py`. A row prints as the fields of `Tiles`, in order."""
+"""Times candidate rows for `_score/tuning.py`. A row prints as the fields of `Tiles`, in order."""
 
 from functools import partial
 
@@ -11,22 +11,42 @@ from kernel_shared.measure import Case
 from kernel_shared.timing import replay_ms
 
 
-def rows(columns: int, *choices: tuple[int, int, int, int, int]) -> list[tuning.Tiles]:
-    """Each choice is (keys, stages, programs per multiprocessor, fewest steps, requests)."""
-    return [
-        tuning.Tiles(columns, keys, 4, stages, programs, steps, True, requests)
-        for keys, stages, programs, steps, requests in choices
-    ]
+def row(
+    columns: int, *, keys: int = 64, stages: int, programs: int, steps: int = 4, requests: int = 128
+) -> tuning.Tiles:
+    return tuning.Tiles(
+        columns=columns,
+        keys=keys,
+        warps=4,
+        stages=stages,
+        programs_per_multiprocessor=programs,
+        fewest_steps=steps,
+        split_sum=True,
+        requests=requests,
+    )
 
 
-DECODE_ROWS = rows(64, (64, 5, 3, 4, 256), (64, 7, 4, 4, 256), (64, 5, 4, 4, 128), (64, 0, 4, 4, 128))
-DECODE_ROWS += rows(64, (128, 0, 2, 2, 128), (128, 0, 3, 2, 128))
-SINGLE_ROWS = rows(64, *[(64, stages, programs, 4, 128) for stages in (0, 5) for programs in (2, 3, 4)])
-SINGLE_ROWS += rows(64, (128, 0, 2, 2, 128), (128, 0, 3, 2, 128), (256, 0, 1, 1, 128), (256, 0, 2, 1, 128))
-TWO_QUERY_ROWS = rows(128, (64, 5, 3, 4, 128), (64, 7, 3, 4, 128), (64, 0, 3, 4, 128), (128, 0, 2, 4, 128))
-FOUR_QUERY_ROWS = rows(256, (64, 7, 2, 4, 128), (64, 0, 2, 4, 128))
-PREFILL_ROWS = rows(256, *[(64, stages, programs, 8, 128) for stages in (0, 5) for programs in (2, 4, 8, 16)])
-PREFILL_ROWS += rows(128, (64, 0, 6, 8, 128), (128, 0, 4, 8, 128))
+DECODE_ROWS = [
+    row(64, stages=5, programs=3, requests=256),
+    row(64, stages=7, programs=4, requests=256),
+    *[row(64, stages=stages, programs=4) for stages in (5, 0)],
+    *[row(64, keys=128, stages=0, programs=programs, steps=2) for programs in (2, 3)],
+]
+SINGLE_ROWS = [
+    *[row(64, stages=stages, programs=programs) for stages in (0, 5) for programs in (2, 3, 4)],
+    *[row(64, keys=128, stages=0, programs=programs, steps=2) for programs in (2, 3)],
+    *[row(64, keys=256, stages=0, programs=programs, steps=1) for programs in (1, 2)],
+]
+TWO_QUERY_ROWS = [
+    *[row(128, stages=stages, programs=3) for stages in (5, 7, 0)],
+    row(128, keys=128, stages=0, programs=2),
+]
+FOUR_QUERY_ROWS = [row(256, stages=stages, programs=2) for stages in (7, 0)]
+PREFILL_ROWS = [
+    *[row(256, stages=stages, programs=programs, steps=8) for stages in (0, 5) for programs in (2, 4, 8, 16)],
+    row(128, stages=0, programs=6, steps=8),
+    row(128, keys=128, stages=0, programs=4, steps=8),
+]
 
 
 def cases() -> list[Case]:

@@ -1,37 +1,37 @@
-"""Times candidate first rounds for `_tuning_topk.py`. A row prints as the fields of `Chunks`, in order."""
+"""Times candidate first rounds for `_topk/tuning.py`. A row prints as the fields of `Tiles`, in order."""
 
 from functools import partial
 
 import topk_workloads as selections
 
 from fp8_index._topk import tuning
-from fp8_index._topk.tuning import Chunks
+from fp8_index._topk.tuning import Tiles
 from kernel_shared import sweep
 from kernel_shared.measure import Case
 
 LONG_ROWS = [
-    Chunks(32768, 16, 2, 10, 0),
-    Chunks(32768, 16, 2, 10, 2),
-    Chunks(32768, 16, 2, 7, 1),
-    Chunks(32768, 16, 2, 14, 1),
-    Chunks(32768, 8, 2, 10, 1),
-    Chunks(32768, 32, 1, 10, 1),
-    Chunks(16384, 8, 1, 10, 0),
-    Chunks(16384, 8, 1, 10, 2),
+    Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=0),
+    Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=2),
+    Tiles(columns=32768, warps=16, halvings=2, guesses=7, lookahead=1),
+    Tiles(columns=32768, warps=16, halvings=2, guesses=14, lookahead=1),
+    Tiles(columns=32768, warps=8, halvings=2, guesses=10, lookahead=1),
+    Tiles(columns=32768, warps=32, halvings=1, guesses=10, lookahead=1),
+    Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=0),
+    Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=2),
 ]
 SHORT_ROWS = [
-    Chunks(8192, 2, 1, 10, 0),
-    Chunks(8192, 4, 1, 10, 4),
-    Chunks(8192, 4, 1, 14, 0),
-    Chunks(8192, 8, 0, 10, 0),
+    Tiles(columns=8192, warps=2, halvings=1, guesses=10, lookahead=0),
+    Tiles(columns=8192, warps=4, halvings=1, guesses=10, lookahead=4),
+    Tiles(columns=8192, warps=4, halvings=1, guesses=14, lookahead=0),
+    Tiles(columns=8192, warps=8, halvings=0, guesses=10, lookahead=0),
 ]
 SPLIT_ROWS = [
-    Chunks(8192, 4, 1, 10, 0),
-    Chunks(8192, 8, 0, 10, 0),
-    Chunks(16384, 8, 1, 10, 0),
-    Chunks(16384, 16, 0, 10, 0),
-    Chunks(32768, 8, 2, 10, 1),
-    Chunks(32768, 16, 2, 10, 0),
+    Tiles(columns=8192, warps=4, halvings=1, guesses=10, lookahead=0),
+    Tiles(columns=8192, warps=8, halvings=0, guesses=10, lookahead=0),
+    Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=0),
+    Tiles(columns=16384, warps=16, halvings=0, guesses=10, lookahead=0),
+    Tiles(columns=32768, warps=8, halvings=2, guesses=10, lookahead=1),
+    Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=0),
 ]
 
 

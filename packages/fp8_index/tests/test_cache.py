@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from fp8_index import fp8_index, quantize, reference, split_packed_cache, write_cache
-from fp8_index._cache import launch
 from kernel_shared import device_info, testing
 from kernel_shared.testing import assert_same_bits, scrambled, spread_out
 
@@ -18,7 +17,7 @@ def encoder(request, device, monkeypatch):
     """Runs a test as the device would, and then as a GPU without FP8 would."""
     if request.param == "bytes":
         ampere = device_info(device)._replace(vendor="nvidia", capability=(8, 0))
-        monkeypatch.setattr(launch, "device_info", lambda _: ampere)
+        testing.pretend_device(ampere, monkeypatch)
 
 
 def assert_quantized(result, x, ue8m0=False):
@@ -77,7 +76,7 @@ def test_non_finite_values_stay_in_their_rows(device, encoder, ue8m0):
     assert result[1].isfinite().tolist() == [False, False, True, True]
 
 
-@pytest.mark.parametrize("shape", [(1,), (3, 100), (2, 3, 4, 100), (2, 5000), (0, 100), (3, 0, 100)])
+@pytest.mark.parametrize("shape", [(1,), (3, 100), (2, 3, 4, 100), (2, 3, 2, 2, 100), (2, 5000), (0, 100), (3, 0, 100)])
 def test_any_shape_and_strides(device, shape):
     x = scrambled(torch.randn(shape, device=device))
     assert_quantized(quantize(x, backend="triton"), x)
@@ -86,8 +85,11 @@ def test_any_shape_and_strides(device, shape):
 def test_sm89_rounds_by_itself(device, monkeypatch):
     """Triton's own conversion rounds twice there."""
     ada = device_info(device)._replace(vendor="nvidia", capability=(8, 9))
-    monkeypatch.setattr(launch, "device_info", lambda _: ada)
-    assert launch._storable(torch.empty(1, dtype=FP8, device=device)).dtype == torch.uint8
+    testing.pretend_device(ada, monkeypatch)
+    with testing.recorded_preparations() as prepared:
+        quantize(torch.ones(1, device=device), backend="triton")
+    (launch,) = prepared[0].steps
+    assert launch.arguments[launch.kernel.arg_names.index("values")].dtype == torch.uint8
 
 
 def test_offsets_beyond_int32(device):

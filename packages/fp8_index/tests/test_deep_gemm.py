@@ -5,6 +5,8 @@ from functools import partial
 import pytest
 import torch
 
+from fp8_index import split_packed_cache
+from fp8_index._score import ops
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
 from kernel_shared import assert_close, device_info, testing
 from kernel_shared.testing import assert_same_bits, scrambled
@@ -93,6 +95,31 @@ def test_paged(device, make_batch, backend, assert_scores_close, queries, per_qu
     schedule = get_paged_mqa_logits_metadata(context_lens, 16, 132)
     assert (schedule.shape, schedule.dtype) == ((133, 2), torch.int32)
     scores = fp8_paged_mqa_logits(*paged_arguments(batch, context_lens), schedule, 80, True, backend=backend)
+    assert_scores_close(scores, paged_formula(batch, ends))
+
+
+def test_paged_with_axes_that_cannot_merge(device, make_batch, assert_scores_close):
+    batch = make_batch([2] * 3, (70, 9, 33))
+    ends = batch["k_seqlens"][:, None] - torch.tensor([5, 0], device=device)
+    q, cache, *others = paged_arguments(batch, ends)
+    scores = fp8_paged_mqa_logits(scrambled(q), cache, *map(scrambled, others), None, 80, True, backend="triton")
+    assert_scores_close(scores, paged_formula(batch, ends))
+
+
+def test_paged_without_queries(make_batch, backend):
+    batch = make_batch((1, 1), (70, 9))
+    q, cache, weights, lengths, table = paged_arguments(batch, batch["k_seqlens"][:, None])
+    scores = fp8_paged_mqa_logits(q[:, :0], cache, weights[:0], lengths[:, :0], table, None, 80, backend=backend)
+    assert scores.shape == (0, 80)
+
+
+@pytest.mark.parametrize("per_query", [False, True])
+def test_the_operator_takes_the_views_that_older_graphs_pass(device, make_batch, assert_scores_close, per_query):
+    batch = make_batch([2] * 3, (70, 9, 33))
+    ends = batch["k_seqlens"][:, None] - torch.tensor([5 if per_query else 1, 0], device=device)
+    _, cache, weights, _, table = paged_arguments(batch, ends)
+    tensors = (batch["q"], weights, *split_packed_cache(cache), ends[:, -1], table)
+    scores = ops.SCORE_UNIFORM.op(*tensors, ends.flatten() if per_query else None, 80, True)
     assert_scores_close(scores, paged_formula(batch, ends))
 
 

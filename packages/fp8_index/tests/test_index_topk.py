@@ -1,13 +1,13 @@
 """`fp8_index_topk` equals `topk` of `fp8_index`, in bounded memory."""
 
+import math
 from functools import partial
 
 import pytest
 import torch
 
 from fp8_index import fp8_index, fp8_index_topk, reference
-from fp8_index._score import launch
-from fp8_index._topk import tuning
+from fp8_index._topk import launch, tuning
 from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits
 
@@ -53,12 +53,28 @@ def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, 
     assert_same_bits(select(skip_short_rows=True), expected)
 
 
+@pytest.mark.parametrize("rows_at_once", [1, 4])
+def test_windows_share_their_scratch_memory(make_batch, monkeypatch, launched, rows_at_once):
+    monkeypatch.setattr(tuning, "select_first_round", lambda *_: tuning.TINY)
+    batch, k = make_batch((1, 3, 3), (1100, 30, 9), page_size=256), 8
+    workspace_bytes = rows_at_once * (1280 * 4 + 2 * k * 8)
+    with testing.recorded_preparations() as prepared:
+        result = fp8_index_topk(**batch, k=k, workspace_bytes=workspace_bytes, backend="triton")
+    assert launched == ["score_kernel", "topk_kernel", "topk_kernel"] * math.ceil(7 / rows_at_once)
+    scratch = prepared[0].buffers[len(batch) + 2 :]  # After `raw_k_seqlens` and the result.
+    assert sum(x.nbytes for x in scratch) == workspace_bytes + 4 * rows_at_once  # The counts are no scores.
+    assert_same_bits(result, in_two_steps(batch, k))
+
+
 def test_skipped_rows_get_no_scores(make_batch, monkeypatch):
     score, written = launch.score, []
 
-    def watched(*arguments):
-        score(*arguments)
-        written.extend(arguments[5].isfinite().sum(1).tolist())  # Fresh memory holds NaN in these tests.
+    def note(scores):
+        written.extend(scores.isfinite().sum(1).tolist())  # Fresh memory holds NaN in these tests.
+
+    def watched(recorder, *arguments):
+        score(recorder, *arguments)
+        recorder.run(note, arguments[5])
 
     monkeypatch.setattr(launch, "score", watched)
     fp8_index_topk(**make_batch(), k=33, skip_short_rows=True, backend="triton")

@@ -39,7 +39,7 @@ def test_opcheck(make_batch):
     # The schema test compares tensors, which PyTorch cannot do in FP8.
     tests = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     arguments = (*make_batch().values(), None, 80, True, None, 1, False)
-    assert set(torch.library.opcheck(ops._score_op, arguments, test_utils=tests).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(ops.SCORE.op, arguments, test_utils=tests).values()) == {"SUCCESS"}
 
 
 def test_meta_tensors(make_batch):
@@ -61,7 +61,8 @@ def test_a_vendored_copy_runs_its_own_code(make_batch, assert_matches_reference,
     both = testing.compiled(lambda *args: (copy.fp8_index(*args), fp8_index(*args)))
     assert_same_bits(both(*batch.values()), (expected, expected))
     launch = importlib.import_module(f"{copy.__name__}._score.launch")
-    monkeypatch.setattr(launch, "fill_tails", lambda scores, _: scores.zero_())
+    monkeypatch.setattr(launch, "fill_tails", lambda recorder, scores, _: recorder.run(torch.Tensor.zero_, scores))
+    testing.forget_prepared_calls()
     assert_same_bits(both(*batch.values()), (torch.zeros_like(expected), expected))
 
 
@@ -104,7 +105,7 @@ def test_repeated_calls_see_new_tensors(make_batch, assert_matches_reference, tr
         assert_matches_reference(batch, causal=True, trim_causal_tail=trim)
         raw = {"raw_k_seqlens": batch["k_seqlens"] * 2, "compress_ratio": 2}
         assert_matches_reference(batch, causal=True, trim_causal_tail=trim, **raw)
-    assert len(launch_cache.SHORTCUTS) == 2
+    assert len(launch_cache.CALLS) == 2
 
 
 def test_repeated_calls_see_each_option_change(make_batch, assert_matches_reference):
@@ -114,7 +115,7 @@ def test_repeated_calls_see_each_option_change(make_batch, assert_matches_refere
     changes += [compressed | {"compress_ratio": ratio} for ratio in (2, 4)]
     for options in changes * 2:
         assert_matches_reference(batch, **options)
-    assert len(launch_cache.SHORTCUTS) == len(changes)
+    assert len(launch_cache.CALLS) == len(changes)
 
 
 def test_autograd_notices_writes(device, backend):

@@ -4,9 +4,16 @@ import pytest
 import torch
 
 from fp8_index import fp8_index, reference
-from fp8_index._score import launch, tuning
+from fp8_index._score import tuning
 from kernel_shared import assert_close, device_info
-from kernel_shared.testing import assert_same_bits, runs_hopper_kernels, scrambled, spread_out
+from kernel_shared.testing import (
+    assert_same_bits,
+    forget_prepared_calls,
+    pretend_device,
+    runs_hopper_kernels,
+    scrambled,
+    spread_out,
+)
 
 FP8 = torch.float8_e4m3fn
 DEEPSEEK = {"heads": 64, "size": 128, "page_size": 64}
@@ -22,7 +29,7 @@ def operands(request, device, monkeypatch):
     """Runs a test as the device would, and then as a GPU without FP8 would."""
     if request.param == "bytes":
         ampere = device_info(device)._replace(vendor="nvidia", capability=(8, 0))
-        monkeypatch.setattr(launch, "device_info", lambda _: ampere)
+        pretend_device(ampere, monkeypatch)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -98,6 +105,7 @@ def test_scores_do_not_depend_on_how_work_is_shared(make_batch, assert_matches_r
     select = tuning.select_tiles
     shares = {"programs_per_multiprocessor": 1000, "fewest_steps": steps}
     monkeypatch.setattr(tuning, "select_tiles", lambda *args: select(*args)._replace(**shares))
+    forget_prepared_calls()
     assert_same_bits(fp8_index(**batch, causal=True, backend="triton"), expected)
 
 

@@ -8,11 +8,11 @@ import torch
 import fp8_index as package
 from fp8_index import reference, topk
 from fp8_index._topk import launch, ops, tuning
-from kernel_shared import testing
+from kernel_shared import device_info, testing
 from kernel_shared.testing import assert_same_bits, scrambled, spread_out
 
 INF, NAN = torch.inf, torch.nan
-CHUNK_ROWS = {name: row for name, row in vars(tuning).items() if isinstance(row, tuning.Chunks)}
+CHUNK_ROWS = {name: row for name, row in vars(tuning).items() if isinstance(row, tuning.Tiles)}
 
 
 def drawn_from(*values):
@@ -106,7 +106,7 @@ def test_every_chunk_row_at_every_tile_size(device, name):
     chunks = CHUNK_ROWS[name]
     sizes = [chunks.columns >> halving for halving in range(chunks.halvings + 1)]
     lengths = torch.tensor([*sizes, *[size // 2 + 1 for size in sizes]], dtype=torch.int32, device=device)
-    assert launch.plan_rounds(device, len(lengths), chunks.columns, 64) == [(chunks, 1)]
+    assert launch.split_into_rounds(device_info(device), len(lengths), chunks.columns, 64) == [(chunks, 1)]
     assert_exact(torch.randn(len(lengths), chunks.columns, device=device).mul(100).round(), 64, lengths)
 
 
@@ -219,7 +219,7 @@ def test_compile_with_dynamic_shapes(device):
 
 
 def test_opcheck(device):
-    results = torch.library.opcheck(ops._topk_op, (torch.randn(2, 40, device=device), 5, None))
+    results = torch.library.opcheck(ops.TOPK.op, (torch.randn(2, 40, device=device), 5, None))
     assert set(results.values()) == {"SUCCESS"}
 
 

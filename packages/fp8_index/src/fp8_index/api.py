@@ -6,7 +6,7 @@ from torch import Tensor
 
 from . import reference
 from ._common.dispatch import Backend, uses_triton
-from ._common.launch_cache import SHORTCUTS, shortcut_key
+from ._common.launch_cache import find_call
 from ._score import checks, ops
 
 
@@ -115,28 +115,19 @@ def fp8_index(
         The scores, float32 `[M, max_k_seqlen]`, and if asked for the counts, int32 `[M]`. Inputs that require a
         gradient need `backend="reference"`.
     """
-    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    flags = (causal, return_row_k_seqlens, trim_causal_tail, backend)
-    key = shortcut_key((*tensors, raw_k_seqlens), (max_q_seqlen, max_k_seqlen, compress_ratio, *flags))
-    if key is not None and (shortcut := SHORTCUTS.get(key)):
-        scores, row_k_seqlens = shortcut(*tensors, raw_k_seqlens)
-        return (scores, row_k_seqlens) if return_row_k_seqlens else scores
-
-    options = (
-        max_q_seqlen,
-        max_k_seqlen,
-        causal,
-        raw_k_seqlens,
-        compress_ratio,
-        return_row_k_seqlens,
-        trim_causal_tail,
+    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens)
+    options = ops.Options(
+        max_q_seqlen, max_k_seqlen, causal, compress_ratio, trim_causal_tail, return_row_k_seqlens, backend
     )
-    checks.check_scoring(*tensors, *options)
-    if not uses_triton(backend, q.device):
-        return reference.fp8_index(*tensors, *options)
-    width = checks.score_width(max_k_seqlen, k_cache, block_offset)
-    checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
-    scores, row_k_seqlens = ops.score(
-        *tensors, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, trim_causal_tail, key=key
-    )
+    key, call = find_call(fp8_index, tensors, options)
+    if call is None:
+        checks.check_scoring(tensors, options)
+        if not uses_triton(backend, q.device):
+            visibility = (max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio)
+            return reference.fp8_index(*tensors[:7], *visibility, return_row_k_seqlens, trim_causal_tail)
+        width = checks.score_width(max_k_seqlen, k_cache, block_offset)
+        checks.check_kernel_limits(q, q_s, k_cache.shape[1], "max_k_seqlen", width)
+        checks.check_no_gradient(q, q_s, k_cache, k_s_cache)
+        call = ops.SCORE.prepare(key, tensors, options._replace(width=width))
+    scores, row_k_seqlens = call(*tensors)
     return (scores, row_k_seqlens) if return_row_k_seqlens else scores

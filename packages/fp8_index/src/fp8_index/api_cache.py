@@ -3,9 +3,9 @@
 from torch import Tensor
 
 from . import reference
-from ._cache import ops, packed
+from ._cache import checks, ops, packed
 from ._common.dispatch import Backend, uses_triton
-from ._score import checks
+from ._common.launch_cache import find_call
 
 
 def quantize(x: Tensor, *, ue8m0: bool = False, backend: Backend = None) -> tuple[Tensor, Tensor]:
@@ -22,11 +22,15 @@ def quantize(x: Tensor, *, ue8m0: bool = False, backend: Backend = None) -> tupl
     Returns:
         The values, `float8_e4m3fn` `[..., D]`, and the scales, float32 `[...]`. Neither carries a gradient.
     """
-    checks.check_quantize(x, ue8m0)
-    if not uses_triton(backend, x.device):
-        return reference.quantize(x, ue8m0=ue8m0)
-    checks.check_quantizer_limits("x", x)
-    return ops.quantize(x.detach(), ue8m0)
+    tensors, options = (x,), ops.Options(ue8m0, backend)
+    key, call = find_call(quantize, tensors, options)
+    if call is None:
+        checks.check_quantize(x, ue8m0)
+        if not uses_triton(backend, x.device):
+            return reference.quantize(x, ue8m0=ue8m0)
+        checks.check_kernel_limits("x", x)
+        call = ops.QUANTIZE.prepare(key, tensors, options)
+    return call(x)
 
 
 def write_cache(
@@ -50,11 +54,17 @@ def write_cache(
         ue8m0: Whether to round each scale up to a power of two.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
     """
-    checks.check_write_cache(k, *packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
-    if not uses_triton(backend, k.device):
-        return reference.write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0=ue8m0)
-    checks.check_quantizer_limits("k", k)
-    return ops.write_cache(k.detach(), k_cache, k_s_cache, slot_mapping, ue8m0)
+    tensors, options = (k, k_cache, k_s_cache, slot_mapping), ops.Options(ue8m0, backend)
+    key, call = find_call(write_cache, tensors, options)
+    if call is None:
+        checks.check_write_cache(k, *packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
+        if not uses_triton(backend, k.device):
+            reference.write_cache(*tensors, ue8m0=ue8m0)
+            return
+        checks.check_kernel_limits("k", k)
+        checks.check_not_functionalized()
+        call = ops.WRITE_CACHE.prepare(key, tensors, options)
+    call(*tensors)
 
 
 def split_packed_cache(cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from . import reference
-from ._common.dispatch import Backend, needs_grad, uses_triton
-from ._score import checks
-from ._topk import ops
+from ._common.dispatch import Backend, uses_triton
+from ._common.launch_cache import find_call
+from ._score import checks as score_checks
+from ._topk import checks, ops
 
 
 def topk(
@@ -27,11 +28,17 @@ def topk(
     Returns:
         The columns, int32 `[M, k]`.
     """
-    checks.check_topk(scores, k, lengths, out)
-    if not uses_triton(backend, scores.device):
-        return reference.topk(scores, k, lengths, out=out)
-    checks.check_topk_limits(scores, k)
-    return ops.topk(scores.detach(), k, lengths, out)
+    tensors = (scores, lengths) if out is None else (scores, lengths, out)
+    options = ops.Options(k, backend)
+    key, call = find_call(topk, tensors, options)
+    if call is None:
+        checks.check_topk(scores, k, lengths, out)
+        if not uses_triton(backend, scores.device):
+            return reference.topk(scores, k, lengths, out=out)
+        checks.check_kernel_limits(scores, k)
+        call = (ops.TOPK.prepare if out is None else ops.prepare_topk_into)(key, tensors, options)
+    results: tuple[Tensor, ...] = call(*tensors)
+    return results[0] if out is None else out
 
 
 def fp8_index_topk(
@@ -65,27 +72,28 @@ def fp8_index_topk(
     Returns:
         Each row's keys, counted within its request and padded with -1: int32 `[M, k]`.
     """
-    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
-    checks.check_selection(k, workspace_bytes, skip_short_rows)
-    if not uses_triton(backend, q.device):
-        return reference.fp8_index_topk(
-            *tensors,
-            k,
-            causal=causal,
-            max_q_seqlen=max_q_seqlen,
-            max_k_seqlen=max_k_seqlen,
-            raw_k_seqlens=raw_k_seqlens,
-            compress_ratio=compress_ratio,
-            workspace_bytes=workspace_bytes,
-            skip_short_rows=skip_short_rows,
-        )
-    width = checks.score_width(max_k_seqlen, k_cache, block_offset)
-    if needs_grad(q, q_s, k_cache, k_s_cache):  # Indices have no gradient, so nothing is lost.
-        q, q_s, k_cache, k_s_cache = q.detach(), q_s.detach(), k_cache.detach(), k_s_cache.detach()
-    checks.check_kernel_limits(q, q_s, k_cache, k_s_cache, width)
-    checks.check_at_most_columns("k", k)
-    others = (q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    return ops.score_and_select(
-        q, k, *others, max_q_seqlen, width, causal, raw_k_seqlens, compress_ratio, workspace_bytes, skip_short_rows
+    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens)
+    options = ops.ScoreAndSelectOptions(
+        k, max_q_seqlen, max_k_seqlen, causal, compress_ratio, workspace_bytes, skip_short_rows, backend
     )
+    key, call = find_call(fp8_index_topk, tensors, options)
+    if call is None:
+        checks.check_score_and_select(tensors, options)
+        if not uses_triton(backend, q.device):
+            return reference.fp8_index_topk(
+                *tensors[:7],
+                k,
+                causal=causal,
+                max_q_seqlen=max_q_seqlen,
+                max_k_seqlen=max_k_seqlen,
+                raw_k_seqlens=raw_k_seqlens,
+                compress_ratio=compress_ratio,
+                workspace_bytes=workspace_bytes,
+                skip_short_rows=skip_short_rows,
+            )
+        width = score_checks.score_width(max_k_seqlen, k_cache, block_offset)
+        score_checks.check_kernel_limits(q, q_s, k_cache.shape[1], "max_k_seqlen", width)
+        score_checks.check_at_most_columns("k", k)
+        call = ops.SCORE_AND_SELECT.prepare(key, tensors, options._replace(width=width))
+    chosen: Tensor = call(*tensors)[0]
+    return chosen

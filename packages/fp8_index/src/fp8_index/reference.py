@@ -7,7 +7,11 @@ import torch
 from torch import Tensor
 
 from ._cache import packed
-from ._score import checks
+from ._cache.checks import check_quantize, check_write_cache
+from ._score.checks import check_scoring, score_width
+from ._score.ops import Options
+from ._topk.checks import check_score_and_select, check_topk, check_workspace
+from ._topk.ops import ScoreAndSelectOptions
 
 __all__ = ["fp8_index", "fp8_index_topk", "quantize", "topk", "write_cache"]
 
@@ -69,26 +73,19 @@ def fp8_index(
     Here q and the keys may have any float type and size, and gradients flow. The result is float64 if q or the scales
     are. A trimmed tail may hold anything, and here holds `-inf`.
     """
-    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    options = (
-        max_q_seqlen,
-        max_k_seqlen,
-        causal,
-        raw_k_seqlens,
-        compress_ratio,
-        return_row_k_seqlens,
-        trim_causal_tail,
+    check_scoring(
+        (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens),
+        Options(max_q_seqlen, max_k_seqlen, causal, compress_ratio, trim_causal_tail, return_row_k_seqlens),
     )
-    checks.check_scoring(*tensors, *options)
     request, seen = _requests_and_counts(q.shape[0], cu_seqlen_q, k_seqlens, causal, raw_k_seqlens, compress_ratio)
-    width = checks.score_width(max_k_seqlen, k_cache, block_offset)
+    width = score_width(max_k_seqlen, k_cache, block_offset)
     scores = _score(q, q_s, k_cache, k_s_cache, block_offset, request, seen, width)
     return (scores, seen.int()) if return_row_k_seqlens else scores
 
 
 def topk(scores: Tensor, k: int, lengths: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:
     """See `topk` in the package."""
-    checks.check_topk(scores, k, lengths, out)
+    check_topk(scores, k, lengths, out)
     width = scores.shape[1]
     eligible = scores > -torch.inf
     if lengths is not None:
@@ -119,12 +116,13 @@ def fp8_index_topk(
     skip_short_rows: bool = False,
 ) -> Tensor:
     """See `fp8_index_topk` in the package. Here `workspace_bytes` bounds the scores, but not their sorting."""
-    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset)
-    checks.check_scoring(*tensors, max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio, False, False)
-    checks.check_selection(k, workspace_bytes, skip_short_rows)
-    rows, width = q.shape[0], checks.score_width(max_k_seqlen, k_cache, block_offset)
+    check_score_and_select(
+        (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens),
+        ScoreAndSelectOptions(k, max_q_seqlen, max_k_seqlen, causal, compress_ratio, workspace_bytes, skip_short_rows),
+    )
+    rows, width = q.shape[0], score_width(max_k_seqlen, k_cache, block_offset)
     row_bytes = max(width * _score_dtype(q, q_s).itemsize, 1)
-    checks.check_workspace(workspace_bytes, row_bytes)
+    check_workspace(workspace_bytes, row_bytes)
     request, seen = _requests_and_counts(rows, cu_seqlen_q, k_seqlens, causal, raw_k_seqlens, compress_ratio)
     seen = seen.clamp(max=width)
     out = seen.new_empty((rows, k), dtype=torch.int32)
@@ -142,7 +140,7 @@ def fp8_index_topk(
 
 def quantize(x: Tensor, *, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     """See `quantize` in the package. The arithmetic is float32's, whatever the input."""
-    checks.check_quantize(x, ue8m0)
+    check_quantize(x, ue8m0)
     x = x.detach().float()
     amax = x.abs().amax(-1).clamp(min=1e-4)
     # Given a plain number, a GPU would multiply by its rounded reciprocal.
@@ -158,7 +156,7 @@ def write_cache(
 ) -> None:
     """See `write_cache` in the package."""
     k_cache, k_s_cache = packed.keys_and_scales(k_cache, k_s_cache)
-    checks.check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
+    check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
     if k.shape[0] == 0 or k_s_cache.numel() == 0:
         return
     values, scales = quantize(k, ue8m0=ue8m0)

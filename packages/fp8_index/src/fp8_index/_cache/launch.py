@@ -5,42 +5,62 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.device import device_info, on_device
-from .._score.launch import power_of_two
+from .._common.device import DeviceInfo
+from .._common.internals import storage_id
+from .._common.interpreter import check_interpreter
+from .._common.recorder import Recorder
+from .._common.sizes import ceil_div, next_power_of_two
+from . import packed
 from .kernels.quantize import quantize_kernel
 from .kernels.write_cache import write_cache_kernel
+from .ops import Options
 
 _ELEMENTS_PER_PROGRAM = 2048
 
 
-def quantize(x: Tensor, ue8m0: bool, values: Tensor, scales: Tensor) -> None:
+def quantize(recorder: Recorder, x: Tensor, values: Tensor, scales: Tensor, options: Options) -> None:
+    check_interpreter("quantize", torch.float8_e4m3fn)
     rows = scales.numel()
     if rows == 0:
         return
-    x = x.flatten(0, -4) if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
-    options = _tile_options(x.shape[3])
-    with on_device(x.device):
-        quantize_kernel[(-(-rows // options["BLOCK_ROWS"]),)](
-            x, x.stride(), _storable(values), scales, rows, x.shape[1], x.shape[2], int(ue8m0), **options
-        )
+    x = flatten_leading(recorder, x, -4) if x.ndim >= 4 else x[(None,) * (4 - x.ndim)]
+    tile = _tile(x.shape[3])
+    recorder.launch(
+        quantize_kernel,
+        ceil_div(rows, tile["BLOCK_ROWS"]),
+        *(x, x.stride(), _storable(recorder.device, values), scales, rows, x.shape[1], x.shape[2], int(options.ue8m0)),
+        **tile,
+    )
 
 
-def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, ue8m0: bool) -> None:
-    tokens, slots = k.shape[0], k_s_cache.numel()
+def write_cache(
+    recorder: Recorder, k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, options: Options
+) -> None:
+    check_interpreter("write_cache", torch.float8_e4m3fn)
+    recorder.mark_written(k_cache, k_s_cache)
+    keys, scales = packed.keys_and_scales(k_cache, k_s_cache)
+    tokens, slots = k.shape[0], scales.numel()
     if tokens == 0 or slots == 0:
         return
-    options = _tile_options(k.shape[1])
-    with on_device(k.device):
-        write_cache_kernel[(-(-tokens // options["BLOCK_ROWS"]),)](
-            *(k, k.stride(), _storable(k_cache), k_cache.stride(), k_s_cache, k_s_cache.stride()),
-            *(slot_mapping, slot_mapping.stride(0), tokens, slots, int(ue8m0)),
-            PAGE_SIZE=k_cache.shape[1],
-            **options,
-        )
+    tile = _tile(k.shape[1])
+    recorder.launch(
+        write_cache_kernel,
+        ceil_div(tokens, tile["BLOCK_ROWS"]),
+        *(k, k.stride(), _storable(recorder.device, keys), keys.stride(), scales, scales.stride()),
+        *(slot_mapping, slot_mapping.stride(0), tokens, slots, int(options.ue8m0)),
+        PAGE_SIZE=keys.shape[1],
+        **tile,
+    )
 
 
-def _tile_options(size: int) -> dict[str, Any]:
-    block = power_of_two(size)
+def flatten_leading(recorder: Recorder, x: Tensor, last_axis: int) -> Tensor:
+    """`x.flatten(0, last_axis)`. Where that is no view, the copy is recorded."""
+    flat = x.flatten(0, last_axis)
+    return flat if storage_id(flat) == storage_id(x) else recorder.contiguous(x).flatten(0, last_axis)
+
+
+def _tile(size: int) -> dict[str, Any]:
+    block = next_power_of_two(size)
     return {
         "SIZE": size,
         "BLOCK_ROWS": max(_ELEMENTS_PER_PROGRAM // block, 1),
@@ -50,8 +70,7 @@ def _tile_options(size: int) -> dict[str, Any]:
     }
 
 
-def _storable(values: Tensor) -> Tensor:
-    device = device_info(values.device)
+def _storable(device: DeviceInfo, values: Tensor) -> Tensor:
     # On sm89, Triton converts by way of float16, and so rounds twice.
     converts_exactly = device.has_fp8 and (device.vendor, device.capability) != ("nvidia", (8, 9))
     return values if converts_exactly else values.view(torch.uint8)

@@ -1,68 +1,45 @@
-"""Connects the quantisers to `torch.compile`. An eager call goes around the operators, which cost the host far more."""
+"""The quantisers' operators."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._functorch import TransformType, get_interpreter_stack
-from torch.autograd.graph import increment_version
 
-from .._common.dispatch import OP_NAMESPACE, is_traced
-from .._common.interpreter import check_interpreter
-from .._common.transforms import register_in_place
-from . import packed
+from .._common.dispatch import Backend
+from .._common.internals import in_torch_func
+from .._common.operators import InPlace, Operator
 
 
-def quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
-    return _quantize_op(x, ue8m0) if is_traced(x) else _quantize(x, ue8m0)
+class Options(NamedTuple):
+    ue8m0: bool
+    backend: Backend = None
 
 
-def write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, ue8m0: bool) -> None:
-    if not is_traced(k, k_cache, k_s_cache, slot_mapping):
-        return _write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
-    if _in_functionalize():
-        raise NotImplementedError(
-            "the kernels of write_cache do not support torch.func.functionalize; pass backend='reference'"
-        )
-    return _write_cache_op(k, k_cache, k_s_cache, slot_mapping, ue8m0)
-
-
-def _in_functionalize() -> bool:
-    """Unlike the compiler, this transform cannot rewrite a custom operator that writes to an argument."""
-    transforms = None if torch.compiler.is_compiling() else get_interpreter_stack()
-    return any(transform.key() == TransformType.Functionalize for transform in transforms or ())
-
-
-def _quantize(x: Tensor, ue8m0: bool) -> tuple[Tensor, Tensor]:
-    from . import launch
-
-    check_interpreter("quantize", torch.float8_e4m3fn)
-    values, scales = _empty_outputs(x)
-    launch.quantize(x, ue8m0, values, scales)
-    return values, scales
-
-
-def _write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slot_mapping: Tensor, ue8m0: bool) -> None:
-    from . import launch
-
-    check_interpreter("write_cache", torch.float8_e4m3fn)
-    launch.write_cache(k, *packed.keys_and_scales(k_cache, k_s_cache), slot_mapping, ue8m0)
-    increment_version([k_cache] if k_s_cache is None else [k_cache, k_s_cache])
-
-
-def _write_cache_that_needs_gradient(*arguments: object) -> None:
-    """A cache that is a parameter is written as in an eager call. `torch.func` is sure to ask for the gradient."""
-    if torch._C._are_functorch_transforms_active():
-        raise NotImplementedError("the kernels of write_cache have no gradient; pass backend='reference'")
-    with torch.no_grad():
-        _write_cache_op(*arguments)
-
-
-def _empty_outputs(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+def _values_and_scales(x: Tensor, _: Options) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
-_quantize_op = torch.library.custom_op(f"{OP_NAMESPACE}::quantize", _quantize, mutates_args=())
-_quantize_op.register_fake(_empty_outputs)
-_write_cache_op = torch.library.custom_op(
-    f"{OP_NAMESPACE}::write_cache", _write_cache, mutates_args=("k_cache", "k_s_cache")
+def _write_with_gradient(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slots: Tensor, options: Options) -> None:
+    """A cache that is a parameter is written as in an eager call. `torch.func` is sure to ask for the gradient."""
+    if in_torch_func():
+        raise NotImplementedError("the kernels of write_cache have no gradient; pass backend='reference'")
+    with torch.no_grad():
+        WRITE_CACHE.op(k, k_cache, k_s_cache, slots, options.ue8m0)
+
+
+QUANTIZE = Operator(
+    "quantize(Tensor x, bool ue8m0) -> (Tensor, Tensor)",
+    function="quantize",
+    options=Options,
+    outputs=_values_and_scales,
+    launcher=f"{__package__}.launch:quantize",
 )
-register_in_place(_write_cache_op, "write_cache", _write_cache_that_needs_gradient)
+WRITE_CACHE = Operator(
+    "write_cache(Tensor k, Tensor(a1!) k_cache, Tensor(a2!)? k_s_cache, Tensor slot_mapping, bool ue8m0) -> ()",
+    function="write_cache",
+    options=Options,
+    outputs=lambda *_: (),
+    launcher=f"{__package__}.launch:write_cache",
+    gradient=InPlace(_write_with_gradient),
+    constants=("k",),
+)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._score import checks
+from . import checks
 
 
 def split(cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,51 +1,106 @@
-"""Refusals and their messages."""
+"""Refusals of the scoring, and their messages."""
 
 import torch
 from torch import Tensor
 
-from .._common.arguments import FLOATS, INDICES, KERNEL_FLOATS, check_flag, check_int, check_shape, check_tensor
+from .._cache.checks import check_packed_cache
+from .._common.arguments import FLOATS, INDICES, check_flag, check_int, check_shape, check_tensor
+from .._common.launch_cache import Tensors
+from .ops import Options
 
+_FP8 = (torch.float8_e4m3fn,)
+_FLOAT32 = (torch.float32,)
 _MOST_HEADS = 128
 _HEAD_SIZES = (32, 64, 128, 256)
 _PAGE_SIZES = (16, 32, 64, 128, 256)
 # The kernels count columns in int32, and round them up to whole tiles.
 _MOST_COLUMNS = 1 << 30
-# A row is quantised in registers.
-_LONGEST_QUANTIZED_ROW = 16384
 
 
-def check_scoring(
-    q: Tensor,
-    q_s: Tensor,
-    k_cache: Tensor,
-    k_s_cache: Tensor,
-    cu_seqlen_q: Tensor,
-    k_seqlens: Tensor,
-    block_offset: Tensor,
-    max_q_seqlen: int | None,
-    max_k_seqlen: int | None,
-    causal: bool,
-    raw_k_seqlens: Tensor | None,
-    compress_ratio: int,
-    return_row_k_seqlens: bool,
-    trim_causal_tail: bool,
+def check_scoring(tensors: Tensors, options: Options) -> None:
+    q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens = tensors
+    check_tensor("q", q, (*_FP8, *FLOATS))
+    check_shape("q", q, "M, H, D", (None, None, None))
+    rows, heads, head_size = q.shape
+    _check("q_s", q_s, (torch.float32, torch.float64), q, "M, H", (rows, heads))
+    _check("k_cache", k_cache, (q.dtype,), q, "pages, P, D", (None, None, head_size))
+    _check("k_s_cache", k_s_cache, (q_s.dtype,), q, "pages, P", (k_cache.shape[0], k_cache.shape[1]))
+    _check("k_seqlens", k_seqlens, INDICES, q, "B", (None,))
+    requests = k_seqlens.shape[0]
+    _check("cu_seqlen_q", cu_seqlen_q, INDICES, q, "B + 1", (requests + 1,))
+    _check("block_offset", block_offset, INDICES, q, "B, max_pages", (requests, None))
+    check_flag("causal", options.causal)
+    check_int("compress_ratio", options.compress_ratio, 1)
+    if raw_k_seqlens is not None:
+        _check("raw_k_seqlens", raw_k_seqlens, INDICES, q, "B", (requests,))
+        if not options.causal:
+            raise ValueError("raw_k_seqlens must be None unless causal is True, since it only moves the causal limit")
+    elif options.compress_ratio != 1:
+        raise ValueError(f"compress_ratio must be 1 without raw_k_seqlens, got {options.compress_ratio}")
+    if options.max_q_seqlen is not None:
+        check_int("max_q_seqlen", options.max_q_seqlen, 0)
+    if options.width is not None:
+        check_int("max_k_seqlen", options.width, 0)
+    check_flag("return_row_k_seqlens", options.return_row_k_seqlens)
+    check_flag("trim_causal_tail", options.trim_causal_tail)
+
+
+def check_flat(
+    q: Tensor, kv: tuple[Tensor, Tensor], weights: Tensor, starts: Tensor, ends: Tensor, clean: bool
 ) -> None:
-    _check_queries_and_cache(q, q_s, k_cache, k_s_cache)
-    _check_batch(cu_seqlen_q, k_seqlens, block_offset, q.device)
-    _check_visibility(causal, raw_k_seqlens, compress_ratio, k_seqlens)
-    if max_q_seqlen is not None:
-        check_int("max_q_seqlen", max_q_seqlen, 0)
-    if max_k_seqlen is not None:
-        check_int("max_k_seqlen", max_k_seqlen, 0)
-    check_flag("return_row_k_seqlens", return_row_k_seqlens)
-    check_flag("trim_causal_tail", trim_causal_tail)
+    check_tensor("q", q, _FP8)
+    check_shape("q", q, "M, H, D", (None, None, None))
+    rows, heads, head_size = q.shape
+    if not isinstance(kv, (tuple, list)) or len(kv) != 2:
+        raise TypeError(f"kv must be a pair of the keys and their scales, got {type(kv).__name__}")
+    _check("kv[0]", kv[0], _FP8, q, "N, D", (None, head_size))
+    _check("kv[1]", kv[1], _FLOAT32, q, "N", (kv[0].shape[0],))
+    _check("weights", weights, _FLOAT32, q, "M, H", (rows, heads))
+    _check("starts", starts, INDICES, q, "M", (rows,))
+    _check("ends", ends, INDICES, q, "M", (rows,))
+    check_flag("clean_logits", clean)
 
 
-def check_kernel_limits(q: Tensor, q_s: Tensor, k_cache: Tensor, k_s_cache: Tensor, width: int) -> None:
-    check_scorer_limits(q, q_s, k_cache, k_s_cache)
-    if not any(k_cache.shape[1] == size for size in _PAGE_SIZES):
-        raise ValueError(f"k_cache must have a page size in {_PAGE_SIZES}, got {k_cache.shape[1]}")
-    check_at_most_columns("max_k_seqlen", width)
+def check_uniform(tensors: Tensors, max_len: int, clean: bool) -> None:
+    q, cache, weights, context_lens, block_table, schedule = tensors
+    check_tensor("q", q, _FP8)
+    check_shape("q", q, "B, Q, H, D", (None, None, None, None))
+    requests, queries, heads, head_size = q.shape
+    _check("cache", cache, (torch.uint8,), q, "pages, P, 1, D + 4", (None, None, 1, head_size + 4))
+    _check("weights", weights, _FLOAT32, q, "B * Q, H", (requests * queries, heads))
+    check_tensor("context_lens", context_lens, INDICES, q.device)
+    if context_lens.ndim == 1:
+        check_shape("context_lens", context_lens, "B", (requests,))
+    else:
+        check_shape("context_lens", context_lens, "B, Q", (requests, queries))
+    _check("block_table", block_table, INDICES, q, "B, max_pages", (requests, None))
+    if schedule is not None:
+        _check("schedule", schedule, (torch.int32,), q, "multiprocessors + 1, 2", (None, 2))
+    check_int("max_len", max_len, 0)
+    check_flag("clean_logits", clean)
+    check_packed_cache(cache)
+
+
+def check_kernel_limits(q: Tensor, q_s: Tensor, page_size: int | None, width_name: str, width: int) -> None:
+    """Flat keys have no `page_size`."""
+    check_tensor("q", q, _FP8)
+    check_tensor("q_s", q_s, _FLOAT32)
+    heads, head_size = q.shape[-2:]
+    if not 1 <= heads <= _MOST_HEADS:
+        raise ValueError(f"q must have 1 to {_MOST_HEADS} heads, got {heads}")
+    if not any(head_size == size for size in _HEAD_SIZES):
+        raise ValueError(f"q must have a head size in {_HEAD_SIZES}, got {head_size}")
+    if page_size is not None and not any(page_size == size for size in _PAGE_SIZES):
+        raise ValueError(f"k_cache must have a page size in {_PAGE_SIZES}, got {page_size}")
+    check_at_most_columns(width_name, width)
+
+
+def check_no_gradient(*operands: Tensor) -> None:
+    if torch.is_grad_enabled() and any(x.requires_grad for x in operands):
+        raise ValueError(
+            "q, q_s, k_cache and k_s_cache must not require a gradient, since the kernel computes none; "
+            "detach them, call under torch.no_grad() or pass backend='reference'"
+        )
 
 
 def check_at_most_columns(name: str, count: int) -> None:
@@ -53,141 +108,12 @@ def check_at_most_columns(name: str, count: int) -> None:
         raise ValueError(f"{name} must be at most {_MOST_COLUMNS}, got {count}")
 
 
-def check_scorer_limits(q: Tensor, q_s: Tensor, k_cache: Tensor, k_s_cache: Tensor) -> None:
-    """The limits that hold with or without pages."""
-    check_tensor("q", q, (torch.float8_e4m3fn,))
-    check_tensor("q_s", q_s, (torch.float32,))
-    _, heads, head_size = q.shape
-    if not 1 <= heads <= _MOST_HEADS:
-        raise ValueError(f"q must have 1 to {_MOST_HEADS} heads, got {heads}")
-    if not any(head_size == size for size in _HEAD_SIZES):
-        raise ValueError(f"q must have a head size in {_HEAD_SIZES}, got {head_size}")
-    requires_grad = q.requires_grad or q_s.requires_grad or k_cache.requires_grad or k_s_cache.requires_grad
-    if requires_grad and torch.is_grad_enabled():
-        raise ValueError(
-            "q, q_s, k_cache and k_s_cache must not require a gradient, since the kernel computes none; "
-            "detach them, call under torch.no_grad() or pass backend='reference'"
-        )
-
-
 def score_width(max_k_seqlen: int | None, k_cache: Tensor, block_offset: Tensor) -> int:
     return block_offset.shape[1] * k_cache.shape[1] if max_k_seqlen is None else max_k_seqlen
 
 
-def check_topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> None:
-    check_tensor("scores", scores, FLOATS)
-    check_shape("scores", scores, "M, N", (None, None))
-    check_int("k", k, 0)
-    if lengths is not None:
-        check_tensor("lengths", lengths, INDICES, scores.device)
-        check_shape("lengths", lengths, "M", (scores.shape[0],))
-    if out is not None:
-        check_tensor("out", out, (torch.int32,), scores.device)
-        check_shape("out", out, "M, k", (scores.shape[0], k))
-        _check_writable("out", out)
-
-
-def check_topk_limits(scores: Tensor, k: int) -> None:
-    check_tensor("scores", scores, KERNEL_FLOATS)
-    check_at_most_columns("the width of scores", scores.shape[1])
-    check_at_most_columns("k", k)
-
-
-def check_selection(k: int, workspace_bytes: int, skip_short_rows: bool) -> None:
-    check_int("k", k, 0)
-    check_int("workspace_bytes", workspace_bytes, 1)
-    check_flag("skip_short_rows", skip_short_rows)
-
-
-def check_workspace(workspace_bytes: int, row_bytes: int) -> None:
-    if workspace_bytes < row_bytes:
-        raise ValueError(
-            f"workspace_bytes must be at least {row_bytes}, for one row of max_k_seqlen scores and its partial "
-            f"results, got {workspace_bytes}"
-        )
-
-
-def check_quantize(x: Tensor, ue8m0: bool) -> None:
-    check_tensor("x", x, FLOATS)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have shape [..., D] with D at least 1, got {list(x.shape)}")
-    check_flag("ue8m0", ue8m0)
-
-
-def check_write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mapping: Tensor, ue8m0: bool) -> None:
-    check_tensor("k", k, FLOATS)
-    check_shape("k", k, "T, D", (None, None))
-    tokens, head_size = k.shape
-    check_int("the head size of k", head_size, 1)
-    check_tensor("k_cache", k_cache, (torch.float8_e4m3fn,), k.device)
-    check_shape("k_cache", k_cache, "pages, P, D", (None, None, head_size))
-    _check_writable("k_cache", k_cache)
-    check_tensor("k_s_cache", k_s_cache, (torch.float32,), k.device)
-    check_shape("k_s_cache", k_s_cache, "pages, P", (k_cache.shape[0], k_cache.shape[1]))
-    _check_writable("k_s_cache", k_s_cache)
-    check_tensor("slot_mapping", slot_mapping, INDICES, k.device)
-    check_shape("slot_mapping", slot_mapping, "T", (tokens,))
-    check_flag("ue8m0", ue8m0)
-
-
-def check_quantizer_limits(name: str, x: Tensor) -> None:
-    check_tensor(name, x, KERNEL_FLOATS)
-    if x.shape[-1] > _LONGEST_QUANTIZED_ROW:
-        raise ValueError(f"{name} must have a last axis of at most {_LONGEST_QUANTIZED_ROW}, got {x.shape[-1]}")
-
-
-def check_packed_cache(cache: Tensor) -> None:
-    check_tensor("cache", cache, (torch.uint8,))
-    check_shape("cache", cache, "pages, P, 1, D + 4", (None, None, 1, None))
-    slot_bytes = cache.shape[3]
-    if slot_bytes <= 4 or slot_bytes % 4:
-        raise ValueError(f"cache must have a last axis of D + 4, with D a positive multiple of 4, got {slot_bytes}")
-    # The compiler cannot trace a storage offset, and refuses a misaligned one itself.
-    offset = 0 if torch.compiler.is_compiling() else cache.storage_offset()
-    if not cache[:1].is_contiguous() or cache.stride(0) % 4 or offset % 4:
-        raise ValueError(
-            "cache must have contiguous pages that start at multiples of 4 bytes, "
-            f"got strides {list(cache.stride())} and offset {offset}"
-        )
-
-
-def _check_writable(name: str, tensor: Tensor) -> None:
-    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
-        if size > 1 and stride == 0 and tensor.numel() > 0:
-            raise ValueError(f"{name} must not be expanded, since it is written; got strides {list(tensor.stride())}")
-
-
-def _check_queries_and_cache(q: Tensor, q_s: Tensor, k_cache: Tensor, k_s_cache: Tensor) -> None:
-    check_tensor("q", q, (torch.float8_e4m3fn, *FLOATS))
-    check_shape("q", q, "M, H, D", (None, None, None))
-    device = q.device
-    rows, heads, head_size = q.shape
-    check_tensor("q_s", q_s, (torch.float32, torch.float64), device)
-    check_shape("q_s", q_s, "M, H", (rows, heads))
-    check_tensor("k_cache", k_cache, (q.dtype,), device)
-    check_shape("k_cache", k_cache, "pages, P, D", (None, None, head_size))
-    check_tensor("k_s_cache", k_s_cache, (q_s.dtype,), device)
-    check_shape("k_s_cache", k_s_cache, "pages, P", (k_cache.shape[0], k_cache.shape[1]))
-
-
-def _check_batch(cu_seqlen_q: Tensor, k_seqlens: Tensor, block_offset: Tensor, device: torch.device) -> None:
-    check_tensor("k_seqlens", k_seqlens, INDICES, device)
-    check_shape("k_seqlens", k_seqlens, "B", (None,))
-    requests = k_seqlens.shape[0]
-    check_tensor("cu_seqlen_q", cu_seqlen_q, INDICES, device)
-    check_shape("cu_seqlen_q", cu_seqlen_q, "B + 1", (requests + 1,))
-    check_tensor("block_offset", block_offset, INDICES, device)
-    check_shape("block_offset", block_offset, "B, max_pages", (requests, None))
-
-
-def _check_visibility(causal: bool, raw_k_seqlens: Tensor | None, compress_ratio: int, k_seqlens: Tensor) -> None:
-    check_flag("causal", causal)
-    check_int("compress_ratio", compress_ratio, 1)
-    if raw_k_seqlens is None:
-        if compress_ratio != 1:
-            raise ValueError(f"compress_ratio must be 1 without raw_k_seqlens, got {compress_ratio}")
-        return
-    check_tensor("raw_k_seqlens", raw_k_seqlens, INDICES, k_seqlens.device)
-    check_shape("raw_k_seqlens", raw_k_seqlens, "B", (k_seqlens.shape[0],))
-    if not causal:
-        raise ValueError("raw_k_seqlens must be None unless causal is True, since it only moves the causal limit")
+def _check(
+    name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], q: Tensor, axes: str, shape: tuple[int | None, ...]
+) -> None:
+    check_tensor(name, value, dtypes, q.device)
+    check_shape(name, value, axes, shape)

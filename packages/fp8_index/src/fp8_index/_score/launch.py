@@ -1,18 +1,22 @@
 """Grids and launches of the scoring."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._common.device import device_info, on_device
+from .._cache import packed
+from .._cache.launch import flatten_leading
 from .._common.gluon import has_gluon
-from .._common.launch_cache import Launch
+from .._common.interpreter import check_interpreter
+from .._common.recorder import Recorder
+from .._common.sizes import ceil_div, next_power_of_two
 from . import tuning
 from .kernels.fill_tails import fill_tails_kernel
+from .kernels.operands import Queries
 from .kernels.schedule import SETUP_STEPS
 from .kernels.score import score_kernel
+from .kernels.share import IndexStrides
 
 _NARROWEST_MATMUL = 16
 _TAIL_COLUMNS = 4096
@@ -26,7 +30,7 @@ class Progression(NamedTuple):
     step: int = 0
 
 
-class Batch(NamedTuple):
+class Visibility(NamedTuple):
     """Which keys each row sees."""
 
     cu_seqlen_q: Tensor | Progression
@@ -42,7 +46,7 @@ class Batch(NamedTuple):
     """If a tensor, each row's range of keys replaces the causal rule."""
 
 
-class Spec(NamedTuple):
+class Config(NamedTuple):
     """What the kernel is compiled for. A cache keeps its layout for life, and constant strides cost no instructions."""
 
     heads: int
@@ -62,87 +66,125 @@ class Spec(NamedTuple):
     split_sum: bool
 
 
+def forward(recorder: Recorder, *arguments: Any) -> None:
+    check_interpreter("fp8_index", torch.float8_e4m3fn)
+    q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, table, raw_k_seqlens, scores, counts, options = arguments
+    visibility = Visibility(
+        cu_seqlen_q, k_seqlens, table, options.max_q_seqlen, options.causal, raw_k_seqlens, options.compress_ratio
+    )
+    score(recorder, q, q_s, k_cache, k_s_cache, visibility, scores, counts)
+    if not options.trim_causal_tail:
+        fill_tails(recorder, scores, counts)
+
+
+def forward_flat(recorder: Recorder, *arguments: Any) -> None:
+    """Keys without pages, and a range of them for each row."""
+    check_interpreter("fp8_mqa_logits", torch.float8_e4m3fn)
+    q, q_s, k, k_s, starts, ends, scores, options = arguments
+    rows, keys = scores.shape
+    counts = recorder.empty((rows,), torch.int32)
+    visibility = Visibility(Progression(0, rows), Progression(keys), None, rows, row_starts=starts, row_ends=ends)
+    score(recorder, q, q_s, k[None], k_s[None], visibility, scores, counts)
+    if options.clean:
+        fill_tails(recorder, scores, counts, starts)
+
+
+def forward_uniform(recorder: Recorder, *arguments: Any) -> None:
+    """Requests with equal numbers of queries. Each row sees up to its end, or by the causal rule if there are none.
+
+    A q of four axes marks DeepGEMM's form: the cache is packed, and `k_seqlens` may hold the ends, as `[B, Q]`.
+    """
+    check_interpreter("fp8_paged_mqa_logits", torch.float8_e4m3fn)
+    q, q_s, k_cache, k_s_cache, k_seqlens, table, ends, scores, options = arguments
+    rows = scores.shape[0]
+    if rows == 0:
+        return
+    queries = rows // max(k_seqlens.shape[0], 1)
+    if q.ndim == 4:
+        q, (k_cache, k_s_cache) = flatten_leading(recorder, q, 1), packed.split(k_cache)
+        if k_seqlens.ndim == 2:
+            k_seqlens, ends = k_seqlens[:, -1], flatten_leading(recorder, k_seqlens, 1) if queries > 1 else None
+    counts = recorder.empty((rows,), torch.int32)
+    row_ends = Progression(0) if ends is None else ends
+    visibility = Visibility(Progression(0, queries), k_seqlens, table, queries, causal=True, row_ends=row_ends)
+    score(recorder, q, q_s, k_cache, k_s_cache, visibility, scores, counts)
+    if options.clean:
+        fill_tails(recorder, scores, counts)
+
+
 def score(
+    recorder: Recorder,
     q: Tensor,
     q_s: Tensor,
     k_cache: Tensor,
     k_s_cache: Tensor,
-    batch: Batch,
+    visibility: Visibility,
     scores: Tensor,
-    row_k_seqlens: Tensor,
+    counts: Tensor,
     earlier_rows: int = 0,
     unscored: int = 0,
-) -> Callable[..., None] | None:
-    """Write each row's count, and its scores for the keys that it sees. Both outputs are contiguous.
+) -> None:
+    """Write how many keys each row sees, and its scores for them. Both outputs are contiguous.
 
     They may hold only some of the rows, those after the first `earlier_rows`. The scores of a row that sees at most
-    `unscored` keys may be left unwritten. May return a quick way to repeat the launch in the same layouts.
+    `unscored` keys may be left unwritten.
     """
     all_rows, heads, head_size = q.shape
     rows, width = scores.shape
     if rows == 0:
-        return None
+        return
     if earlier_rows:
         q, q_s = q[earlier_rows:], q_s[earlier_rows:]
-    device = device_info(q.device)
+    device, table = recorder.device, visibility.block_offset
     if not device.has_fp8:
         q, k_cache = q.view(torch.uint8), k_cache.view(torch.uint8)
-    key_strides, scale_strides = k_cache.stride(), k_s_cache.stride()
-    if batch.block_offset is None:
-        table, pages, page_size, requests, max_pages = row_k_seqlens[None], 1, 0, 1, 1  # The table is never read.
+    (pages, page_size, _), key_strides, scale_strides = k_cache.shape, k_cache.stride(), k_s_cache.stride()
+    if table is None:
+        table, page_size, requests, max_pages = counts[None], 0, 1, 1  # The table is never read.
         key_strides, scale_strides = (0, *key_strides[1:]), (0, scale_strides[1])
     else:
-        table, (pages, page_size, _), (requests, max_pages) = (
-            batch.block_offset,
-            k_cache.shape,
-            batch.block_offset.shape,
-        )
-    cu_seqlen_q, stride_boundary = _with_stride(batch.cu_seqlen_q)
-    k_seqlens, stride_length = _with_stride(batch.k_seqlens)
-    token_counts, stride_tokens = _with_stride(batch.k_seqlens if batch.raw_k_seqlens is None else batch.raw_k_seqlens)
-    row_starts, stride_start = _with_stride(batch.row_starts)
-    row_ends, stride_end = _with_stride(batch.row_ends)
+        requests, max_pages = table.shape
+    token_counts = visibility.k_seqlens if visibility.raw_k_seqlens is None else visibility.raw_k_seqlens
+    indices = (
+        visibility.cu_seqlen_q,
+        visibility.k_seqlens,
+        token_counts,
+        table,
+        visibility.row_starts,
+        visibility.row_ends,
+    )
+    index_arguments, index_strides = zip(*map(_with_stride, indices), strict=True)
 
     # The whole batch chooses the tile, so that a window of its rows gets the same bits.
-    queries = min(batch.max_q_seqlen, all_rows) if batch.max_q_seqlen else -(-all_rows // max(requests, 1))
-    block_heads = max(power_of_two(heads), _NARROWEST_MATMUL)
+    queries = min(visibility.max_q_seqlen or ceil_div(all_rows, max(requests, 1)), all_rows)
+    block_heads = max(next_power_of_two(heads), _NARROWEST_MATMUL)
     tiles = tuning.select_tiles(device, queries * block_heads, _can_be_direct(k_cache, key_strides))
-    block_queries = min(power_of_two(queries), max(tiles.columns // block_heads, 1))
+    block_queries = min(next_power_of_two(queries), max(tiles.columns // block_heads, 1))
     most_query_tiles = (rows + requests * (block_queries - 1)) // block_queries
-    most_steps = most_query_tiles * (SETUP_STEPS.value + -(-width // tiles.keys))
-    programs = min(device.multiprocessors * tiles.programs_per_multiprocessor, most_steps // tiles.fewest_steps + 1)
-    launch = Launch(_kernel(tiles), programs, q.device, num_warps=tiles.warps, enable_fp_fusion=True)
-    q_strides, weight_strides = q.stride(), q_s.stride()
-    strides = (
-        (stride_boundary, stride_length, stride_tokens, table.stride(1), stride_start, stride_end),
-        table.stride(0),
-    )
-    window = (rows, earlier_rows, all_rows - earlier_rows - rows, unscored)
-    sizes = (width, requests, pages, max_pages, int(batch.causal), min(batch.compress_ratio, _LARGEST_INT32))
+    most_steps = most_query_tiles * (SETUP_STEPS.value + ceil_div(width, tiles.keys))
     layout = (heads, head_size, page_size, *key_strides, *scale_strides)
     tile = (block_queries, block_heads, tiles.keys, tiles.requests, tiles.stages, tiles.split_sum)
-    constants = (*window, *sizes, tiles.fewest_steps, Spec._make((*layout, *tile)))
+    recorder.launch(
+        _kernel(tiles),
+        min(device.multiprocessors * tiles.programs_per_multiprocessor, most_steps // tiles.fewest_steps + 1),
+        *(Queries._make((q, *q.stride(), q_s, *q_s.stride())), (k_cache, k_s_cache)),
+        *(*index_arguments, IndexStrides(*index_strides), table.stride(0), scores, counts),
+        *(rows, earlier_rows, all_rows - earlier_rows - rows, unscored, width, requests, pages, max_pages),
+        causal=int(visibility.causal),
+        compress_ratio=min(visibility.compress_ratio, _LARGEST_INT32),
+        fewest_steps=tiles.fewest_steps,
+        CONFIG=Config._make((*layout, *tile)),
+        num_warps=tiles.warps,
+        enable_fp_fusion=True,
+    )
 
-    def repeat(
-        q: Tensor, q_s: Tensor, cache: tuple[Tensor, Tensor], indices: tuple[Any, ...], *outputs: Tensor
-    ) -> None:
-        launch((q, *q_strides, q_s, *weight_strides), cache, *indices, *strides, *outputs, *constants)
 
-    indices = (cu_seqlen_q, k_seqlens, token_counts, table, row_starts, row_ends)
-    repeat(q, q_s, (k_cache, k_s_cache), indices, scores, row_k_seqlens)
-    return repeat if device.has_fp8 else None
-
-
-def fill_tails(scores: Tensor, row_k_seqlens: Tensor, row_starts: Tensor | None = None) -> None:
+def fill_tails(recorder: Recorder, scores: Tensor, counts: Tensor, row_starts: Tensor | None = None) -> None:
     """Write `-inf` to the columns that each row does not see."""
-    if scores.numel() == 0:
-        return
     rows, width = scores.shape
-    starts = _with_stride(Progression(0) if row_starts is None else row_starts)
-    with on_device(scores.device):
-        fill_tails_kernel[(rows * -(-width // _TAIL_COLUMNS),)](
-            scores, *starts, row_k_seqlens, width, BLOCK_COLUMNS=_TAIL_COLUMNS, num_warps=4, enable_fp_fusion=False
-        )
+    if programs := rows * ceil_div(width, _TAIL_COLUMNS):
+        arguments = (scores, *_with_stride(Progression(0) if row_starts is None else row_starts), counts, width)
+        recorder.launch(fill_tails_kernel, programs, *arguments, _TAIL_COLUMNS, num_warps=4, enable_fp_fusion=False)
 
 
 def _can_be_direct(k_cache: Tensor, strides: tuple[int, ...]) -> bool:
@@ -159,8 +201,4 @@ def _kernel(tiles: tuning.Tiles) -> Any:
 
 
 def _with_stride(indices: Tensor | Progression) -> tuple[Tensor | int, int]:
-    return indices if isinstance(indices, Progression) else (indices, indices.stride(0))
-
-
-def power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()
+    return indices if isinstance(indices, Progression) else (indices, indices.stride(-1))

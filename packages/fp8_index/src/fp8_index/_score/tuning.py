@@ -14,7 +14,7 @@ class Tiles(NamedTuple):
     stages: int
     """Pipeline depth. Page ids take half of it, so 5 keeps two steps of keys in flight.
 
-    0 chooses `_kernels/stream_sm90.py`, which needs Hopper and 4 warps, and has one step in flight.
+    0 chooses `kernels/score_sm90.py`, which needs Hopper and 4 warps, and has one step in flight.
     """
     programs_per_multiprocessor: int
     """The work is cut into this many equal shares. Best as a multiple of the programs that fit at once."""
@@ -27,16 +27,28 @@ class Tiles(NamedTuple):
 
 
 # Bound by memory: every program is resident from the start.
-HOPPER_NARROW = Tiles(64, 64, 4, 5, 4, 4, True, 256)
-HOPPER_MEDIUM = Tiles(128, 64, 4, 5, 3, 4, True, 256)
+HOPPER_NARROW = Tiles(
+    columns=64, keys=64, warps=4, stages=5, programs_per_multiprocessor=4, fewest_steps=4, split_sum=True, requests=256
+)
+HOPPER_MEDIUM = Tiles(
+    columns=128, keys=64, warps=4, stages=5, programs_per_multiprocessor=3, fewest_steps=4, split_sum=True, requests=256
+)
 # 256 columns take nearly all of a thread's registers, so two programs fit.
-HOPPER_WIDE = Tiles(256, 64, 4, 5, 2, 4, True, 256)
+HOPPER_WIDE = Tiles(
+    columns=256, keys=64, warps=4, stages=5, programs_per_multiprocessor=2, fewest_steps=4, split_sum=True, requests=256
+)
 # Shares count the keys that the causal limit hides too, so they are uneven, and two rounds of them even out.
-HOPPER_PREFILL = Tiles(256, 64, 4, 5, 4, 8, True, 256)
+HOPPER_PREFILL = Tiles(
+    columns=256, keys=64, warps=4, stages=5, programs_per_multiprocessor=4, fewest_steps=8, split_sum=True, requests=256
+)
 # The keys of a prefill come from L2, so one step in flight is enough. Decoding is faster with the rows above.
-HOPPER_DIRECT_PREFILL = Tiles(256, 64, 4, 0, 8, 8, True, 128)
+HOPPER_DIRECT_PREFILL = Tiles(
+    columns=256, keys=64, warps=4, stages=0, programs_per_multiprocessor=8, fewest_steps=8, split_sum=True, requests=128
+)
 # Fits 101,376 bytes of shared memory at 128 heads of 256, widened to float16.
-PORTABLE = Tiles(64, 32, 4, 3, 8, 4, False, 64)
+PORTABLE = Tiles(
+    columns=64, keys=32, warps=4, stages=3, programs_per_multiprocessor=8, fewest_steps=4, split_sum=False, requests=64
+)
 
 _PREFILL_COLUMNS = 2048
 

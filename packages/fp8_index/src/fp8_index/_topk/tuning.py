@@ -5,7 +5,7 @@ from typing import NamedTuple
 from .._common.device import DeviceInfo
 
 
-class Chunks(NamedTuple):
+class Tiles(NamedTuple):
     columns: int
     """The scores that one program holds in registers. At least 32 per thread."""
     warps: int
@@ -17,15 +17,15 @@ class Chunks(NamedTuple):
     """Prefetch the chunk of the program that starts this many per multiprocessor later. 0 for none. Hopper only."""
 
 
-TINY = Chunks(1024, 1, 0, 10, 0)
-SMALL = Chunks(4096, 4, 0, 10, 0)
-MEDIUM = Chunks(8192, 4, 1, 10, 0)
-LARGE = Chunks(16384, 8, 1, 10, 0)
+TINY = Tiles(columns=1024, warps=1, halvings=0, guesses=10, lookahead=0)
+SMALL = Tiles(columns=4096, warps=4, halvings=0, guesses=10, lookahead=0)
+MEDIUM = Tiles(columns=8192, warps=4, halvings=1, guesses=10, lookahead=0)
+LARGE = Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=0)
 # Half of a multiprocessor's registers hold scores.
-LARGEST = Chunks(32768, 16, 2, 10, 1)
+LARGEST = Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=1)
 
 
-def select_first_round(device: DeviceInfo, rows: int, width: int, k: int) -> Chunks:
+def select_first_round(device: DeviceInfo, rows: int, width: int, k: int) -> Tiles:
     """The chunks of the first round, and of every other that needs more than one per row."""
     if width <= LARGEST.columns:
         return select_last_round(width)
@@ -35,6 +35,6 @@ def select_first_round(device: DeviceInfo, rows: int, width: int, k: int) -> Chu
     return LARGE if spare and chunks * k <= LARGE.columns and 4 * k <= LARGE.columns else LARGEST
 
 
-def select_last_round(width: int) -> Chunks:
+def select_last_round(width: int) -> Tiles:
     """A chunk that holds `width` scores if there is one, and otherwise the largest."""
     return next((row for row in (TINY, SMALL, MEDIUM, LARGE) if width <= row.columns), LARGEST)

@@ -7,15 +7,13 @@ import torch
 from torch import Tensor
 
 from .. import reference
-from .._common.arguments import INDICES, check_flag, check_int, check_shape, check_tensor
+from .._common.arguments import INDICES, check_int, check_tensor
 from .._common.dispatch import Backend, uses_triton
+from .._common.launch_cache import find_call
 from .._score import checks, ops
 from ..api_cache import split_packed_cache
 
 __all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
-
-_FP8 = (torch.float8_e4m3fn,)
-_FLOAT32 = (torch.float32,)
 
 
 def fp8_mqa_logits(
@@ -41,27 +39,18 @@ def fp8_mqa_logits(
     Returns:
         The scores, float32 `[M, N]`.
     """
-    check_tensor("q", q, _FP8)
-    check_shape("q", q, "M, H, D", (None, None, None))
-    rows, heads, head_size = q.shape
-    if not isinstance(kv, (tuple, list)) or len(kv) != 2:
-        raise TypeError(f"kv must be a pair of the keys and their scales, got {type(kv).__name__}")
-    k, k_s = kv
-    _check("kv[0]", k, _FP8, q, "N, D", (None, head_size))
-    _check("kv[1]", k_s, _FLOAT32, q, "N", (k.shape[0],))
-    _check("weights", weights, _FLOAT32, q, "M, H", (rows, heads))
-    _check("starts", starts, INDICES, q, "M", (rows,))
-    _check("ends", ends, INDICES, q, "M", (rows,))
-    check_flag("clean_logits", clean_logits)
-    keys = k.shape[0]
-    if not uses_triton(backend, q.device):
-        boundaries = torch.arange(2, device=q.device) * rows
-        page = boundaries[:1]
-        scores = reference.fp8_index(q, weights, k[None], k_s[None], boundaries, page + keys, page[None])
-        return _within(scores, starts[:, None], ends)
-    checks.check_scorer_limits(q, weights, k, k_s)
-    checks.check_at_most_columns("the number of keys", keys)
-    return ops.score_flat(q, weights, k, k_s, starts, ends, clean_logits)
+    k, k_s = kv if isinstance(kv, (tuple, list)) and len(kv) == 2 else (None, None)  # The checks refuse the rest.
+    tensors, options = (q, weights, k, k_s, starts, ends), ops.FlatOptions(clean_logits, backend)
+    key, call = find_call(fp8_mqa_logits, tensors, options)
+    if call is None:
+        checks.check_flat(q, kv, weights, starts, ends, clean_logits)
+        if not uses_triton(backend, q.device):
+            return _flat_reference(q, *kv, weights, starts, ends)
+        checks.check_kernel_limits(q, weights, None, "the number of keys", kv[0].shape[0])
+        checks.check_no_gradient(q, weights, *kv)
+        call = ops.SCORE_FLAT.prepare(key, tensors, options)
+    scores: Tensor = call(*tensors)[0]
+    return scores
 
 
 def fp8_paged_mqa_logits(
@@ -93,37 +82,20 @@ def fp8_paged_mqa_logits(
     Returns:
         The scores, float32 `[B * Q, max_len]`.
     """
-    check_tensor("q", q, _FP8)
-    check_shape("q", q, "B, Q, H, D", (None, None, None, None))
-    requests, queries, heads, head_size = q.shape
-    _check("cache", cache, (torch.uint8,), q, "pages, P, 1, D + 4", (None, None, 1, head_size + 4))
-    _check("weights", weights, _FLOAT32, q, "B * Q, H", (requests * queries, heads))
-    check_tensor("context_lens", context_lens, INDICES, q.device)
-    if context_lens.ndim == 1:
-        check_shape("context_lens", context_lens, "B", (requests,))
-    else:
-        check_shape("context_lens", context_lens, "B, Q", (requests, queries))
-    _check("block_table", block_table, INDICES, q, "B, max_pages", (requests, None))
-    if schedule is not None:
-        _check("schedule", schedule, (torch.int32,), q, "multiprocessors + 1, 2", (None, 2))
-    check_int("max_len", max_len, 0)
-    check_flag("clean_logits", clean_logits)
-    q, (k_cache, k_s_cache) = q.flatten(0, 1), split_packed_cache(cache)
-    if context_lens.ndim == 1:
-        k_seqlens, ends = context_lens, None
-    elif queries == 0:
-        k_seqlens, ends = context_lens.new_zeros(requests), None
-    else:
-        k_seqlens, ends = context_lens[:, -1], (context_lens.flatten() if queries > 1 else None)
-
-    if not uses_triton(backend, q.device):
-        boundaries = torch.arange(requests + 1, device=q.device) * queries
-        tensors = (q, weights, k_cache, k_s_cache, boundaries, k_seqlens, block_table)
-        scores = reference.fp8_index(*tensors, max_k_seqlen=max_len, causal=ends is None)
-        return _within(scores, 0, ends)
-    checks.check_at_most_columns("max_len", max_len)
-    checks.check_kernel_limits(q, weights, k_cache, k_s_cache, max_len)
-    return ops.score_uniform(q, weights, k_cache, k_s_cache, k_seqlens, block_table, ends, max_len, clean_logits)
+    given = (q, cache, weights, context_lens, block_table, schedule)
+    options = ops.UniformOptions(max_len, clean_logits, backend)
+    key, call = find_call(fp8_paged_mqa_logits, given, options)
+    # The cache holds both the keys and the scales. The schedule is only checked.
+    tensors = (q, weights, cache, cache, context_lens, block_table, None)
+    if call is None:
+        checks.check_uniform(given, max_len, clean_logits)
+        if not uses_triton(backend, q.device):
+            return _paged_reference(q, cache, weights, context_lens, block_table, max_len)
+        checks.check_kernel_limits(q, weights, cache.shape[1], "max_len", max_len)
+        checks.check_no_gradient(q, weights)
+        call = ops.SCORE_UNIFORM.prepare(key, tensors, options)
+    scores: Tensor = call(*tensors)[0]
+    return scores
 
 
 def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: int) -> Tensor:
@@ -137,15 +109,23 @@ def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: 
     return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
 
 
-def _check(
-    name: str, value: Tensor, dtypes: tuple[torch.dtype, ...], q: Tensor, axes: str, shape: tuple[int | None, ...]
-) -> None:
-    check_tensor(name, value, dtypes, q.device)
-    check_shape(name, value, axes, shape)
+def _flat_reference(q: Tensor, k: Tensor, k_s: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+    boundaries = torch.arange(2, device=q.device) * q.shape[0]
+    page = boundaries[:1]
+    scores = reference.fp8_index(q, weights, k[None], k_s[None], boundaries, page + k.shape[0], page[None])
+    return _within(scores, starts[:, None], ends)
 
 
-def _within(scores: Tensor, starts: Tensor | int, ends: Tensor | None) -> Tensor:
-    if ends is None:
-        return scores
+def _paged_reference(q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, width: int) -> Tensor:
+    requests, queries = q.shape[:2]
+    boundaries = torch.arange(requests + 1, device=q.device) * queries
+    operands = (q.flatten(0, 1), weights, *split_packed_cache(cache), boundaries)
+    if lengths.ndim == 1:
+        return reference.fp8_index(*operands, lengths, table, max_k_seqlen=width, causal=True)
+    longest = lengths[:, -1] if queries else lengths.new_zeros(requests)
+    return _within(reference.fp8_index(*operands, longest, table, max_k_seqlen=width), 0, lengths.flatten())
+
+
+def _within(scores: Tensor, starts: Tensor | int, ends: Tensor) -> Tensor:
     column = torch.arange(scores.shape[1], device=scores.device)
     return scores.where((column >= starts) & (column < ends[:, None]), -torch.inf)

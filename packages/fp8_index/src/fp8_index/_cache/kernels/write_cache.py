@@ -25,15 +25,19 @@ def write_cache_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
+    tl.static_assert(SIZE <= BLOCK_SIZE, "a block must hold a whole key, to find its scale")
+    stride_token, stride_feature = strides
+    stride_key_page, stride_key, stride_key_feature = key_strides
+    stride_scale_page, stride_scale = scale_strides
     token = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     feature = tl.arange(0, BLOCK_SIZE).to(tl.int64)[None, :]
     slot = tl.load(slot_mapping + token * stride_slot, token < tokens, -1).to(tl.int64)
     key = tl.load(
-        k + token[:, None] * strides[0] + feature * strides[1], (token < tokens)[:, None] & (feature < SIZE), 0.0
+        k + token[:, None] * stride_token + feature * stride_feature, (token < tokens)[:, None] & (feature < SIZE), 0.0
     )
     scaled, scale = quantize_rows(key.to(tl.float32), ue8m0)
     in_pool = (slot >= 0) & (slot < slots)
     page, place = slot // PAGE_SIZE, slot % PAGE_SIZE
-    k_cache += page * key_strides[0] + place * key_strides[1]
-    store_e4m3(k_cache[:, None] + feature * key_strides[2], scaled, in_pool[:, None] & (feature < SIZE))
-    tl.store(k_s_cache + page * scale_strides[0] + place * scale_strides[1], scale, in_pool)
+    k_cache += page * stride_key_page + place * stride_key
+    store_e4m3(k_cache[:, None] + feature * stride_key_feature, scaled, in_pool[:, None] & (feature < SIZE))
+    tl.store(k_s_cache + page * stride_scale_page + place * stride_scale, scale, in_pool)

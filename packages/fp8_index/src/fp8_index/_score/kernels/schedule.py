@@ -4,10 +4,10 @@ A step is one tile of queries against one tile of keys. All steps form one line:
 request query tile by query tile. Every program measures that line for itself and takes an equal stretch of it, so
 neither ragged lengths nor a generous output width leave programs idle.
 
-`batch` is (cu_seqlen_q, stride, k_seqlens, stride, requests, rows, width, earlier_rows). A launch may cover only a
-window of the batch's rows: the `rows` that follow the first `earlier_rows`. Rows are numbered within the window.
-`SPEC` is a `_launch.Spec`.
+`CONFIG` is a `launch.Config`.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,6 +15,22 @@ import triton.language as tl
 # What loading a query tile costs, in steps. It also puts a tile without keys on the line, to have its counts written.
 SETUP_STEPS = tl.constexpr(2)
 _LARGEST_INT32 = tl.constexpr(2**31 - 1)
+
+
+class Batch(NamedTuple):
+    """A launch may cover only a window of the rows: the `rows` that follow the first `earlier_rows`.
+
+    Rows are numbered within the window.
+    """
+
+    cu_seqlen_q: tl.tensor
+    stride_boundary: tl.tensor
+    k_seqlens: tl.tensor
+    stride_length: tl.tensor
+    requests: tl.tensor
+    rows: tl.tensor
+    width: tl.tensor
+    earlier_rows: tl.tensor
 
 
 @triton.jit
@@ -32,25 +48,23 @@ def load_count(counts: tl.tensor, stride: tl.tensor, index: tl.tensor, live: tl.
 
 
 @triton.jit
-def load_boundary(batch: tl.tuple, index: tl.tensor) -> tl.tensor:
-    cu_seqlen_q, stride, _, _, requests, rows, _, earlier_rows = batch
-    return tl.minimum(tl.maximum(load_count(cu_seqlen_q, stride, index, index <= requests) - earlier_rows, 0), rows)
+def load_boundary(batch: Batch, index: tl.tensor) -> tl.tensor:
+    boundary = load_count(batch.cu_seqlen_q, batch.stride_boundary, index, index <= batch.requests)
+    return tl.minimum(tl.maximum(boundary - batch.earlier_rows, 0), batch.rows)
 
 
 @triton.jit
-def count_rows_past_window(batch: tl.tuple, request: tl.tensor, later_rows: tl.tensor) -> tl.tensor:
+def count_rows_past_window(batch: Batch, request: tl.tensor, later_rows: tl.tensor) -> tl.tensor:
     """How many of the `later_rows` that follow the window belong to a request that has rows within it."""
-    cu_seqlen_q, stride, _, _, _, rows, _, earlier_rows = batch
-    end = load_count(cu_seqlen_q, stride, request + 1, True)
-    return tl.minimum(tl.maximum(end - earlier_rows - rows, 0), later_rows)
+    end = load_count(batch.cu_seqlen_q, batch.stride_boundary, request + 1, True)
+    return tl.minimum(tl.maximum(end - batch.earlier_rows - batch.rows, 0), later_rows)
 
 
 @triton.jit
-def load_keys_and_steps(batch: tl.tuple, request: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def load_keys_and_steps(batch: Batch, request: tl.tensor, BLOCK_KEYS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """A request's number of keys, and the steps in each of its query tiles."""
-    _, _, k_seqlens, stride, requests, _, width, _ = batch
-    keys = load_count(k_seqlens, stride, request, request < requests)
-    return keys, SETUP_STEPS + tl.cdiv(tl.minimum(keys, width), BLOCK_KEYS)
+    keys = load_count(batch.k_seqlens, batch.stride_length, request, request < batch.requests)
+    return keys, SETUP_STEPS + tl.cdiv(tl.minimum(keys, batch.width), BLOCK_KEYS)
 
 
 @triton.jit
@@ -60,17 +74,17 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _survey(
-    batch: tl.tuple, request: tl.tensor, first_row: tl.tensor, SPEC: tl.constexpr
+    batch: Batch, request: tl.tensor, first_row: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Where the rows of each of these consecutive requests end, and how many steps each has."""
     starts, ends = load_boundary(batch, request), load_boundary(batch, request + 1)
-    _, tile_steps = load_keys_and_steps(batch, request, SPEC.block_keys)
+    _, tile_steps = load_keys_and_steps(batch, request, CONFIG.block_keys)
     starts = tl.maximum(starts, first_row)
     if request.type.is_block():
         # With a running maximum, boundaries that go backwards cannot give one row to two requests.
         starts = tl.associative_scan(starts, 0, _larger)
     ends = tl.maximum(starts, ends)
-    return ends, tl.cdiv(ends - starts, SPEC.block_queries).to(tl.int64) * tile_steps
+    return ends, tl.cdiv(ends - starts, CONFIG.block_queries).to(tl.int64) * tile_steps
 
 
 @triton.jit
@@ -93,32 +107,32 @@ def _pass_requests(
 
 @triton.jit
 def take_share(
-    batch: tl.tuple, first_row: tl.tensor, lanes: tl.tensor, fewest_steps: tl.tensor, SPEC: tl.constexpr
+    batch: Batch, first_row: tl.tensor, lanes: tl.tensor, fewest_steps: tl.tensor, CONFIG: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """Find this program's stretch of the line. `lanes` counts the requests that one survey reads.
 
     Returns its number of steps, the request in which it starts, that request's first row, its position within the
     request, and where the batch's rows end.
     """
-    _, _, _, _, requests, _, _, _ = batch
+    requests = batch.requests
     SURVEYED: tl.constexpr = lanes.shape[0]
     request = tl.cast(0, tl.int32)
     if requests == 1:
         # A survey would take a good part of such a call's few microseconds.
-        end_row, total_steps = _survey(batch, request, first_row, SPEC)
+        end_row, total_steps = _survey(batch, request, first_row, CONFIG)
         position, own_steps = _own_stretch(total_steps, fewest_steps)
     else:
-        first_ends, first_steps = _survey(batch, lanes, first_row, SPEC)
+        first_ends, first_steps = _survey(batch, lanes, first_row, CONFIG)
         end_row, total_steps = tl.max(first_ends, 0), tl.sum(first_steps, 0)
         for first in tl.range(SURVEYED, requests, SURVEYED, num_stages=1):
-            ends, steps = _survey(batch, first + lanes, end_row, SPEC)
+            ends, steps = _survey(batch, first + lanes, end_row, CONFIG)
             end_row, total_steps = tl.max(ends, 0), total_steps + tl.sum(steps, 0)
         position, own_steps = _own_stretch(total_steps, fewest_steps)
 
         request, first_row, position = _pass_requests(first_ends, first_steps, request, first_row, position)
         surveyed = tl.cast(SURVEYED, tl.int32)
         while (request == surveyed) & (surveyed < requests):
-            ends, steps = _survey(batch, surveyed + lanes, first_row, SPEC)
+            ends, steps = _survey(batch, surveyed + lanes, first_row, CONFIG)
             request, first_row, position = _pass_requests(ends, steps, request, first_row, position)
             surveyed += SURVEYED
     return own_steps, request, first_row, position, end_row

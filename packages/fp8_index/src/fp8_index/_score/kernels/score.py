@@ -1,11 +1,11 @@
-"""Holds a tile of queries and streams blocks of keys past it, on any GPU. `score.py` describes the arguments."""
+"""Holds a tile of queries and streams blocks of keys past it, on any GPU. `share.py` describes the arguments."""
 
 import triton
 import triton.language as tl
 
 from ..._cache.kernels.e4m3 import as_matmul_operand
-from .operands import load_pages, load_queries, load_weights, locate_keys
-from .share import UNSPECIALIZED, score_share
+from .operands import PageTable, Queries, load_pages, load_queries, load_weights, locate_keys
+from .share import UNSPECIALIZED, IndexStrides, score_share
 
 
 @triton.jit
@@ -14,58 +14,61 @@ def _lanes(COUNT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sum_heads(terms: tl.tensor, SPEC: tl.constexpr) -> tl.tensor:
+def _sum_heads(weighted: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """Add up each query's columns.
 
     Of every eight columns of a matmul's result, four threads hold two each. A plain sum has all four compute every
-    total. With SPEC.split_sum each adds up its own, and the splits bring the four parts of a total to one thread.
+    total. With CONFIG.split_sum each adds up its own, and the splits bring the four parts of a total to one thread.
     """
-    BLOCK_KEYS: tl.constexpr = SPEC.block_keys
-    BLOCK_QUERIES: tl.constexpr = SPEC.block_queries
-    BLOCK_HEADS: tl.constexpr = SPEC.block_heads
-    if SPEC.split_sum:
-        by_thread = tl.permute(tl.reshape(terms, (BLOCK_KEYS, BLOCK_QUERIES, BLOCK_HEADS // 8, 4, 2)), (0, 1, 3, 2, 4))
+    BLOCK_KEYS: tl.constexpr = CONFIG.block_keys
+    BLOCK_QUERIES: tl.constexpr = CONFIG.block_queries
+    BLOCK_HEADS: tl.constexpr = CONFIG.block_heads
+    if CONFIG.split_sum:
+        tl.static_assert(BLOCK_HEADS % 8 == 0, "a query must own whole groups of eight columns")
+        by_thread = tl.permute(
+            tl.reshape(weighted, (BLOCK_KEYS, BLOCK_QUERIES, BLOCK_HEADS // 8, 4, 2)), (0, 1, 3, 2, 4)
+        )
         parts = tl.sum(tl.reshape(by_thread, (BLOCK_KEYS, BLOCK_QUERIES, 2, 2, BLOCK_HEADS // 4)), 4)
         even, odd = tl.split(parts)
         first, second = tl.split(even + odd)
         total = first + second
     else:
-        total = tl.sum(tl.reshape(terms, (BLOCK_KEYS, BLOCK_QUERIES, BLOCK_HEADS)), 2)
+        total = tl.sum(tl.reshape(weighted, (BLOCK_KEYS, BLOCK_QUERIES, BLOCK_HEADS)), 2)
     return total
 
 
 @triton.jit
 def _stream(
-    queries: tl.tuple,
+    queries: Queries,
     cache: tl.tuple,
-    table: tl.tuple,
+    table: PageTable,
     first_row: tl.tensor,
     end_row: tl.tensor,
     first_block: tl.tensor,
     end_block: tl.tensor,
     score_rows: tl.tensor,
     stored: tl.tensor,
-    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, SPEC.block_queries * SPEC.block_heads)
-    row, head = first_row + column // SPEC.block_heads, column % SPEC.block_heads
-    lane, feature = tl.arange(0, SPEC.block_keys), tl.arange(0, SPEC.head_size)[None, :]
-    weights = load_weights(queries, row, head, end_row, SPEC)
-    q = as_matmul_operand(load_queries(queries, row[:, None], head[:, None], feature, end_row, SPEC))
-    for index in tl.range(first_block, end_block, num_stages=SPEC.stages):
+    column = tl.arange(0, CONFIG.block_queries * CONFIG.block_heads)
+    row, head = first_row + column // CONFIG.block_heads, column % CONFIG.block_heads
+    lane, feature = tl.arange(0, CONFIG.block_keys), tl.arange(0, CONFIG.head_size)[None, :]
+    weights = load_weights(queries, row, head, end_row, CONFIG)
+    q = as_matmul_operand(load_queries(queries, row[:, None], head[:, None], feature, end_row, CONFIG))
+    for index in tl.range(first_block, end_block, num_stages=CONFIG.stages):
         block = tl.cast(index, tl.int32)
-        keys, scales, in_pool = locate_keys(cache, table, load_pages(table, block, lane, SPEC), block, lane, SPEC)
-        k = tl.load(keys[:, None] + feature.to(tl.int64) * SPEC.stride_feature, in_pool[:, None])
+        keys, scales, in_pool = locate_keys(cache, table, load_pages(table, block, lane, CONFIG), block, lane, CONFIG)
+        k = tl.load(keys[:, None] + feature.to(tl.int64) * CONFIG.stride_feature, in_pool[:, None])
         scale = tl.load(scales, in_pool)
-        terms = tl.maximum(tl.dot(as_matmul_operand(k), q.T), 0.0, tl.PropagateNan.ALL) * weights[None, :]
-        score = tl.where(in_pool[:, None], _sum_heads(terms, SPEC) * scale[:, None], float("-inf"))
-        key = block * SPEC.block_keys + lane[:, None]
+        weighted = tl.maximum(tl.dot(as_matmul_operand(k), q.T), 0.0, tl.PropagateNan.ALL) * weights[None, :]
+        score = tl.where(in_pool[:, None], _sum_heads(weighted, CONFIG) * scale[:, None], float("-inf"))
+        key = block * CONFIG.block_keys + lane[:, None]
         tl.store(score_rows[None, :] + key, score, key < stored[None, :])
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
 def score_kernel(
-    queries: tl.tuple,
+    queries: Queries,
     cache: tl.tuple,
     cu_seqlen_q: tl.tensor,
     k_seqlens: tl.tensor,
@@ -73,7 +76,7 @@ def score_kernel(
     block_offset: tl.tensor,
     row_starts: tl.tensor,
     row_ends: tl.tensor,
-    index_strides: tl.tuple,
+    index_strides: IndexStrides,
     stride_table_request: tl.tensor,
     scores: tl.tensor,
     row_k_seqlens: tl.tensor,
@@ -88,11 +91,11 @@ def score_kernel(
     causal: tl.tensor,
     compress_ratio: tl.tensor,
     fewest_steps: tl.tensor,
-    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
     outputs, window = (scores, row_k_seqlens), (rows, earlier_rows, later_rows, unscored)
     sizes = (width, requests, pages, max_pages, causal, compress_ratio, fewest_steps)
     score_share(
-        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, SPEC, _lanes, _stream
+        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, CONFIG, _lanes, _stream
     )

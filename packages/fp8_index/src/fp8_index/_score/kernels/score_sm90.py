@@ -1,4 +1,4 @@
-"""`stream.py` for Hopper, in Gluon. Keys go straight from memory to the matmul's registers, so a step has no barrier.
+"""`score.py` for Hopper, in Gluon. Keys go straight from memory to the matmul's registers, so a step has no barrier.
 
 A matmul does not mind the order of its features or of its columns, and both are chosen to suit the threads.
 """
@@ -8,8 +8,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
-from .operands import load_pages, load_queries, load_weights, locate_keys
-from .share import UNSPECIALIZED, score_share
+from .operands import PageTable, Queries, load_pages, load_queries, load_weights, locate_keys
+from .share import UNSPECIALIZED, IndexStrides, score_share
 
 # Later Triton releases renamed it.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -52,35 +52,39 @@ def _in_operand_order(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _row_and_head(first_row: gl.tensor, LAYOUT: gl.constexpr, SPEC: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+def _row_and_head(first_row: gl.tensor, LAYOUT: gl.constexpr, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """What each of the matmul's columns stands for.
 
     Of every eight columns, four threads hold two each. Given four queries, each of those threads has one to itself.
     """
-    SIDE_BY_SIDE: gl.constexpr = min(SPEC.block_queries, 4)
+    SIDE_BY_SIDE: gl.constexpr = min(CONFIG.block_queries, 4)
     RUN: gl.constexpr = 8 // SIDE_BY_SIDE
-    column = gl.arange(0, SPEC.block_queries * SPEC.block_heads, LAYOUT)
-    query = column // (SIDE_BY_SIDE * SPEC.block_heads) * SIDE_BY_SIDE + column // RUN % SIDE_BY_SIDE
-    return first_row + query, column // 8 * RUN % SPEC.block_heads + column % RUN
+    column = gl.arange(0, CONFIG.block_queries * CONFIG.block_heads, LAYOUT)
+    query = column // (SIDE_BY_SIDE * CONFIG.block_heads) * SIDE_BY_SIDE + column // RUN % SIDE_BY_SIDE
+    return first_row + query, column // 8 * RUN % CONFIG.block_heads + column % RUN
 
 
 @gluon.jit
-def _sum_heads(terms: gl.tensor, SPEC: gl.constexpr) -> gl.tensor:
-    SIDE_BY_SIDE: gl.constexpr = min(SPEC.block_queries, 4)
+def _sum_heads(weighted: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    SIDE_BY_SIDE: gl.constexpr = min(CONFIG.block_queries, 4)
     RUN: gl.constexpr = 8 // SIDE_BY_SIDE
-    runs = terms.reshape(
-        SPEC.block_keys, SPEC.block_queries // SIDE_BY_SIDE, SPEC.block_heads // RUN, SIDE_BY_SIDE, RUN
+    tl.static_assert(CONFIG.block_heads % RUN == 0, "a query's heads must fill whole runs")
+    runs = weighted.reshape(
+        CONFIG.block_keys, CONFIG.block_queries // SIDE_BY_SIDE, CONFIG.block_heads // RUN, SIDE_BY_SIDE, RUN
     )
-    return gl.sum(gl.sum(runs, 2), 3).reshape(SPEC.block_keys, SPEC.block_queries)
+    return gl.sum(gl.sum(runs, 2), 3).reshape(CONFIG.block_keys, CONFIG.block_queries)
 
 
 @gluon.jit
 def _load_keys(
-    cache: gl.tuple, table: gl.tuple, page: gl.tensor, block: gl.tensor, lane: gl.tensor, SPEC: gl.constexpr
+    cache: gl.tuple, table: PageTable, page: gl.tensor, block: gl.tensor, lane: gl.tensor, CONFIG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """A block's keys, their scales, and which of them lie in the pool."""
-    feature = gl.arange(0, SPEC.head_size, gl.SliceLayout(0, _key_layout(SPEC.block_keys, SPEC.head_size)))
-    keys, scales, in_pool = locate_keys(cache, table, page, block, lane, SPEC)
+    tl.static_assert(CONFIG.stride_feature == 1, "a key's features must be adjacent, to load 16 at once")
+    tl.static_assert(CONFIG.head_size % 64 == 0, "four threads load 64 features at a time")
+    tl.static_assert(CONFIG.block_keys % 64 == 0, "a warpgroup's matmul takes 64 keys at a time")
+    feature = gl.arange(0, CONFIG.head_size, gl.SliceLayout(0, _key_layout(CONFIG.block_keys, CONFIG.head_size)))
+    keys, scales, in_pool = locate_keys(cache, table, page, block, lane, CONFIG)
     return gl.load(keys[:, None] + feature[None, :]), gl.load(scales), in_pool
 
 
@@ -100,65 +104,65 @@ def _finish(
     in_pool: gl.tensor,
     block: gl.tensor,
     output: gl.tuple,
-    SPEC: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    totals = _sum_heads(gl.maximum(dots, 0.0, tl.PropagateNan.ALL) * weights[None, :], SPEC)
+    totals = _sum_heads(gl.maximum(dots, 0.0, tl.PropagateNan.ALL) * weights[None, :], CONFIG)
     scales = gl.convert_layout(scales, gl.SliceLayout(1, totals.type.layout))[:, None]
     in_pool = gl.convert_layout(in_pool, gl.SliceLayout(1, totals.type.layout))[:, None]
     pointers, room = output
-    first_key = block * SPEC.block_keys
+    first_key = block * CONFIG.block_keys
     gl.store(pointers + first_key, gl.where(in_pool, totals * scales, float("-inf")), first_key < room)
 
 
 @gluon.jit
 def _stream(
-    queries: gl.tuple,
+    queries: Queries,
     cache: gl.tuple,
-    table: gl.tuple,
+    table: PageTable,
     first_row: gl.tensor,
     end_row: gl.tensor,
     first_block: gl.tensor,
     end_block: gl.tensor,
     score_rows: gl.tensor,
     stored: gl.tensor,
-    SPEC: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
-    QUERIES: gl.constexpr = _query_layout(SPEC.head_size)
-    lane = gl.arange(0, SPEC.block_keys, gl.SliceLayout(1, _key_layout(SPEC.block_keys, SPEC.head_size)))
-    page, next_page = load_pages(table, first_block, lane, SPEC), load_pages(table, first_block + 1, lane, SPEC)
+    QUERIES: gl.constexpr = _query_layout(CONFIG.head_size)
+    lane = gl.arange(0, CONFIG.block_keys, gl.SliceLayout(1, _key_layout(CONFIG.block_keys, CONFIG.head_size)))
+    page, next_page = load_pages(table, first_block, lane, CONFIG), load_pages(table, first_block + 1, lane, CONFIG)
 
     # Hold the queries.
-    row, head = _row_and_head(first_row, gl.SliceLayout(1, QUERIES), SPEC)
-    feature = gl.arange(0, SPEC.head_size, gl.SliceLayout(0, QUERIES))[None, :]
-    q = _in_operand_order(load_queries(queries, row[:, None], head[:, None], feature, end_row, SPEC))
-    row, head = _row_and_head(first_row, gl.SliceLayout(0, _result_layout(q.shape[0])), SPEC)
-    weights = load_weights(queries, row, head, end_row, SPEC)
-    k, scales, in_pool = _load_keys(cache, table, page, first_block, lane, SPEC)
-    held = gl.allocate_shared_memory(q.dtype, q.shape, gl.NVMMASharedLayout(min(SPEC.head_size, 128), 8))
+    row, head = _row_and_head(first_row, gl.SliceLayout(1, QUERIES), CONFIG)
+    feature = gl.arange(0, CONFIG.head_size, gl.SliceLayout(0, QUERIES))[None, :]
+    q = _in_operand_order(load_queries(queries, row[:, None], head[:, None], feature, end_row, CONFIG))
+    row, head = _row_and_head(first_row, gl.SliceLayout(0, _result_layout(q.shape[0])), CONFIG)
+    weights = load_weights(queries, row, head, end_row, CONFIG)
+    k, scales, in_pool = _load_keys(cache, table, page, first_block, lane, CONFIG)
+    held = gl.allocate_shared_memory(q.dtype, q.shape, gl.NVMMASharedLayout(min(CONFIG.head_size, 128), 8))
     _barrier()  # Another warp may still be multiplying by the last tile.
     held.store(q)
     fence_async_shared()
     _barrier()
     dots = _multiply(k, held)
 
-    SCORES: gl.constexpr = _sum_heads(dots, SPEC).type.layout
-    columns = gl.arange(0, SPEC.block_keys, gl.SliceLayout(1, SCORES))[:, None]
+    SCORES: gl.constexpr = _sum_heads(dots, CONFIG).type.layout
+    columns = gl.arange(0, CONFIG.block_keys, gl.SliceLayout(1, SCORES))[:, None]
     pointers = gl.convert_layout(score_rows, gl.SliceLayout(0, SCORES))[None, :] + columns
     output = (pointers, gl.convert_layout(stored, gl.SliceLayout(0, SCORES))[None, :] - columns)
 
     # A block arrives while the one before it is finished. Bytes carried round the loop would be unpacked one by one.
     for index in range(first_block + 1, end_block):
         block = gl.cast(index, gl.int32)
-        next_k, next_scales, next_in_pool = _load_keys(cache, table, next_page, block, lane, SPEC)
-        next_page = load_pages(table, block + 1, lane, SPEC)
-        _finish(dots, weights, scales, in_pool, block - 1, output, SPEC)
+        next_k, next_scales, next_in_pool = _load_keys(cache, table, next_page, block, lane, CONFIG)
+        next_page = load_pages(table, block + 1, lane, CONFIG)
+        _finish(dots, weights, scales, in_pool, block - 1, output, CONFIG)
         dots, scales, in_pool = _multiply(next_k, held), next_scales, next_in_pool
-    _finish(dots, weights, scales, in_pool, end_block - 1, output, SPEC)
+    _finish(dots, weights, scales, in_pool, end_block - 1, output, CONFIG)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED)
 def score_kernel_sm90(
-    queries: gl.tuple,
+    queries: Queries,
     cache: gl.tuple,
     cu_seqlen_q: gl.tensor,
     k_seqlens: gl.tensor,
@@ -166,7 +170,7 @@ def score_kernel_sm90(
     block_offset: gl.tensor,
     row_starts: gl.tensor,
     row_ends: gl.tensor,
-    index_strides: gl.tuple,
+    index_strides: IndexStrides,
     stride_table_request: gl.tensor,
     scores: gl.tensor,
     row_k_seqlens: gl.tensor,
@@ -181,11 +185,11 @@ def score_kernel_sm90(
     causal: gl.tensor,
     compress_ratio: gl.tensor,
     fewest_steps: gl.tensor,
-    SPEC: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> None:
     indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
     outputs, window = (scores, row_k_seqlens), (rows, earlier_rows, later_rows, unscored)
     sizes = (width, requests, pages, max_pages, causal, compress_ratio, fewest_steps)
     score_share(
-        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, SPEC, _lanes, _stream
+        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, CONFIG, _lanes, _stream
     )

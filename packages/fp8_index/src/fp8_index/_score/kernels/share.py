@@ -5,10 +5,21 @@ column per query and head. That way round, a thread holds many heads of one scor
 in a key that is not seen stays in a row that is not stored.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from .schedule import SETUP_STEPS, count_rows_past_window, load_boundary, load_count, load_keys_and_steps, take_share
+from .operands import PageTable, Queries
+from .schedule import (
+    SETUP_STEPS,
+    Batch,
+    count_rows_past_window,
+    load_boundary,
+    load_count,
+    load_keys_and_steps,
+    take_share,
+)
 
 # Triton specialises on whatever is inside a tuple, so the kernels take these one by one.
 UNSPECIALIZED = [
@@ -33,10 +44,21 @@ UNSPECIALIZED = [
 ]
 
 
+class IndexStrides(NamedTuple):
+    """The last stride of each index tensor."""
+
+    cu_seqlen_q: int
+    k_seqlens: int
+    token_counts: int
+    block_offset: int
+    row_starts: int
+    row_ends: int
+
+
 @triton.jit
-def _count_seen(visibility: tl.tuple, request: tl.tensor, keys: tl.tensor, later_queries: tl.tensor) -> tl.tensor:
+def _count_seen(causal_rule: tl.tuple, request: tl.tensor, keys: tl.tensor, later_queries: tl.tensor) -> tl.tensor:
     """How many of a request's keys a query sees, given how many of its queries come after that one."""
-    causal, token_counts, stride, compress_ratio = visibility
+    causal, token_counts, stride, compress_ratio = causal_rule
     tokens = load_count(token_counts, stride, request, causal != 0)
     return tl.where(causal != 0, tl.minimum(tl.maximum(tokens - later_queries, 0) // compress_ratio, keys), keys)
 
@@ -51,41 +73,40 @@ def _zero_counts(row_k_seqlens: tl.tensor, first_row: tl.tensor, end_row: tl.ten
 
 @triton.jit
 def score_share(
-    queries: tl.tuple,
+    queries: Queries,
     cache: tl.tuple,
     indices: tl.tuple,
-    index_strides: tl.tuple,
+    strides: IndexStrides,
     stride_table_request: tl.tensor,
     outputs: tl.tuple,
     window: tl.tuple,
     sizes: tl.tuple,
-    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
     lanes: tl.constexpr,
     stream: tl.constexpr,
 ) -> None:
-    """`queries` is (q, *strides, q_s, *strides), and `index_strides` has each index tensor's last stride.
+    """What both scoring kernels do with their arguments.
 
     A tile whose rows see at most `unscored` keys is skipped. If `row_ends` is a tensor, it and `row_starts` give each
     row's range of keys, in place of the causal rule.
 
-    The kernels in `stream.py` and `stream_sm90.py` give the last two. `lanes(n)` counts to n. `stream` scores the
+    The kernels in `score.py` and `score_sm90.py` give the last two. `lanes(n)` counts to n. `stream` scores the
     rows from `first_row` against some blocks of keys, and writes the first `stored` columns of each of `score_rows`.
-
-    `queries` is flat because Triton 3.6 loses a nested tuple's strides of 1 in this control flow.
     """
     cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends = indices
     scores, row_k_seqlens = outputs
     rows, earlier_rows, later_rows, unscored = window
     width, requests, pages, max_pages, causal, compress_ratio, fewest_steps = sizes
-    batch = (cu_seqlen_q, index_strides[0], k_seqlens, index_strides[1], requests, rows, width, earlier_rows)
-    visibility = (causal, token_counts, index_strides[2], compress_ratio)
-    BLOCK_QUERIES: tl.constexpr = SPEC.block_queries
-    BLOCK_KEYS: tl.constexpr = SPEC.block_keys
+    batch = Batch(cu_seqlen_q, strides.cu_seqlen_q, k_seqlens, strides.k_seqlens, requests, rows, width, earlier_rows)
+    causal_rule = (causal, token_counts, strides.token_counts, compress_ratio)
+    BLOCK_QUERIES: tl.constexpr = CONFIG.block_queries
+    BLOCK_KEYS: tl.constexpr = CONFIG.block_keys
+    tl.static_assert(CONFIG.heads <= CONFIG.block_heads, "a tile must hold all the heads of a query")
 
     # Take a share of the steps.
     first_owned_row = load_boundary(batch, 0)
     steps_left, request, start_row, position, end_owned_row = take_share(
-        batch, first_owned_row, lanes(SPEC.block_requests), fewest_steps, SPEC
+        batch, first_owned_row, lanes(CONFIG.block_requests), fewest_steps, CONFIG
     )
     _zero_counts(row_k_seqlens, 0, first_owned_row, lanes(128))
     _zero_counts(row_k_seqlens, end_owned_row, rows, lanes(128))
@@ -102,17 +123,17 @@ def score_share(
             first_row = start_row + (tiles - 1 - tile) * BLOCK_QUERIES
             row = first_row + lanes(BLOCK_QUERIES)
             if row_ends.dtype.is_ptr():
-                seen = tl.minimum(load_count(row_ends, index_strides[5], row, row < end_row), keys)
-                skipped = load_count(row_starts, index_strides[4], row, row < end_row)
+                seen = tl.minimum(load_count(row_ends, strides.row_ends, row, row < end_row), keys)
+                skipped = load_count(row_starts, strides.row_starts, row, row < end_row)
                 most_seen = tl.max(seen, 0)
                 least_skipped = tl.min(tl.where(skipped < seen, skipped, most_seen), 0)
             else:
                 request_end = end_row + count_rows_past_window(batch, request, later_rows)
-                seen = _count_seen(visibility, request, keys, request_end - 1 - row)
+                seen = _count_seen(causal_rule, request, keys, request_end - 1 - row)
                 after_tile = request_end - tl.minimum(first_row + BLOCK_QUERIES, end_row)
-                most_seen = _count_seen(visibility, request, keys, after_tile)
+                most_seen = _count_seen(causal_rule, request, keys, after_tile)
                 least_skipped = 0
-            tl.store(row_k_seqlens + row, seen, row < tl.where(step == 0, end_row, 0))
+            tl.store(row_k_seqlens + row, seen, (row < end_row) & (step == 0))
             stored = tl.where(row < end_row, tl.minimum(seen, width), 0)
             steps = tl.minimum(tile_steps - step, steps_left)
             first_block = tl.maximum(step - SETUP_STEPS, least_skipped // BLOCK_KEYS)
@@ -121,9 +142,9 @@ def score_share(
             # Hold the queries, and stream the keys past them.
             if (first_block < end_block) & (tl.minimum(most_seen, width) > unscored):
                 page_ids = block_offset + request.to(tl.int64) * stride_table_request
-                table = (page_ids, index_strides[3], max_pages, pages, keys)
+                table = PageTable(page_ids, strides.block_offset, max_pages, pages, keys)
                 score_rows = scores + row.to(tl.int64) * width
-                stream(queries, cache, table, first_row, end_row, first_block, end_block, score_rows, stored, SPEC)
+                stream(queries, cache, table, first_row, end_row, first_block, end_block, score_rows, stored, CONFIG)
             steps_left -= steps
             step = 0
             tile += 1

@@ -25,6 +25,7 @@ def pack(members: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """
     WORDS: tl.constexpr = members.numel // 32
     RUNS: tl.constexpr = 32 // RUN
+    tl.static_assert(WORDS % RUNS == 0, "words are transposed in groups of RUNS")
     place = tl.arange(0, RUNS)[:, None, None] * RUN + tl.arange(0, RUN)[None, None, :]
     bit = tl.full((RUNS, 1, RUN), 1, tl.uint32) << place.to(tl.uint32)
     words = tl.sum(tl.sum(tl.where(tl.reshape(members, (RUNS, WORDS, RUN)), bit, 0), 0), 1)

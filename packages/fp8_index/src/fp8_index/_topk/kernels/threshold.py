@@ -1,4 +1,4 @@
-"""Searches for a row's threshold: a score that at least k scores reach and at most k exceed.
+"""Searches for a row's threshold: a value with k or more scores at or above it, and at most k above it.
 
 The search narrows a bracket of ranks. A float32's rank is its place among all float32 values, with one place for both
 zeros, so a bracket of one rank is a single value however closely the scores cluster. The lowest rank is above `-inf`,
@@ -55,18 +55,18 @@ def mean_and_deviation(sample: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def find_threshold(
     tile: tl.tensor, mean: tl.tensor, deviation: tl.tensor, length: tl.tensor, k: tl.tensor, guesses: tl.tensor
 ) -> tl.tensor:
-    """The threshold of `length` scores, or one that every eligible score reaches if there are at most k.
+    """The threshold of `length` scores, or one that no eligible score is below if there are at most k.
 
     Axis 1 of `tile` runs across the threads, and `-inf` fills it up. The first probes are guesses that take the log
-    odds of a count to be linear in the score, and usually find a value that exactly k scores reach. The later ones
-    bisect, which ends within 32 more. A poor guess, even NaN, costs only time.
+    odds of a count to be linear in the score, and usually find a value with exactly k scores at or above it. The later
+    ones bisect, which ends within 32 more. A poor guess, even NaN, costs only time.
     """
     slope = deviation * (0.5 / 2**23)  # Exact for a logistic distribution.
     wanted_odds = _log_odds(k, length)
     guess = mean - slope * wanted_odds
 
     low, high = tl.full((), LOWEST_RANK, tl.int32), tl.full((), HIGHEST_RANK, tl.int32)
-    reach_low, exceed_high = length, tl.full((), 0, tl.int32)
+    at_least_low, exceed_high = length, tl.full((), 0, tl.int32)
     last_value, last_odds, last_count = guess, wanted_odds, tl.full((), -1, tl.int32)
     while low < high:
         probe = rank_of(guess)
@@ -80,7 +80,7 @@ def find_threshold(
             probe = tl.minimum(tl.maximum(probe, low + 1), high)
             value = value_of(probe)
             count = _count_from(tile, value)
-            low, reach_low = tl.where(count >= k, probe, low), tl.where(count >= k, count, reach_low)
+            low, at_least_low = tl.where(count >= k, probe, low), tl.where(count >= k, count, at_least_low)
             high = tl.where(count > k, high, probe - (count < k).to(tl.int32))
             exceed_high = tl.where(count > k, exceed_high, count)
 
@@ -90,8 +90,8 @@ def find_threshold(
             slope = tl.where(count == last_count, slope * 4, slope)
             slope = tl.where(measurable, (value - last_value) / (last_odds - odds), slope)
             guess = value + slope * (odds - wanted_odds)
-            bottom, top, within = value_of(low), value_of(high), reach_low - exceed_high
-            between = bottom + (top - bottom) * ((reach_low - k).to(tl.float32) / within.to(tl.float32))
+            bottom, top, within = value_of(low), value_of(high), at_least_low - exceed_high
+            between = bottom + (top - bottom) * ((at_least_low - k).to(tl.float32) / within.to(tl.float32))
             closed = (low > LOWEST_RANK) & (high < HIGHEST_RANK)
             guess = tl.where(closed & ((within <= _FEW) | (guess <= bottom) | (guess >= top)), between, guess)
             last_value, last_odds, last_count = value, odds, count

@@ -1,7 +1,7 @@
 """The columns of each row's k highest scores, in ascending order, then -1.
 
 One program owns one chunk of a row. It reads the chunk once, into registers, finds its threshold there, and lists the
-columns that reach it. A row of several chunks takes more rounds: each chunk's winners, side by side, are the next
+columns at or above it. A row of several chunks takes more rounds: each chunk's winners, side by side, are the next
 round's row. They stay in column order, so a tie goes to the lower column in every round.
 """
 
@@ -44,6 +44,7 @@ def _select(
     RUN: tl.constexpr,
 ) -> tl.tensor:
     """List the winners among `length` scores, at least one and at most COLUMNS, and return their number."""
+    tl.static_assert(COLUMNS % (THREADS * RUN) == 0, "each thread must hold whole runs")
     spaced = (2 * tl.arange(0, _SAMPLES) + 1) * length // (2 * _SAMPLES)
     sample = tl.load(scores + spaced.to(tl.int64) * stride).to(tl.float32)
     column = tl.arange(0, COLUMNS)
@@ -118,6 +119,7 @@ def topk_kernel(
 
     # A chunk fills a multiprocessor's registers, so memory would idle during the search but for this.
     if PREFETCH:
+        tl.static_assert(RUN * scores.dtype.element_ty.primitive_bitwidth == 128, "a prefetch takes runs of 16 bytes")
         later = tl.program_id(0) + lookahead
         later_row, later_column = (later // chunks).to(tl.int64), later % chunks * CHUNK
         wanted = (later < tl.num_programs(0)) & (earlier_rounds == 0)
