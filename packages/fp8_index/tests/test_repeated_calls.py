@@ -32,8 +32,8 @@ def scoring():
         return {"q": fp8(3, 4, 32), "q_s": torch.randn(3, 4), "k_cache": fp8(4, 16, 32), "k_s_cache": torch.rand(4, 16)}
 
     table = torch.arange(4).view(2, 2)
-    arguments = {"cu_seqlen_q": torch.tensor([0, 2, 3]), "k_seqlens": torch.tensor([30, 4]), "block_offset": table}
-    changes = {"cu_seqlen_q": torch.tensor([0, 1, 3]), "k_seqlens": torch.tensor([9, 30]), "block_offset": 3 - table}
+    arguments = {"cu_seqlen_q": torch.tensor([0, 1, 3]), "k_seqlens": torch.tensor([30, 4]), "block_offset": table}
+    changes = {"cu_seqlen_q": torch.tensor([0, 2, 3]), "k_seqlens": torch.tensor([9, 30]), "block_offset": 3 - table}
     changes |= {"max_q_seqlen": 1, "max_k_seqlen": 8}
     return operands() | arguments, operands() | changes
 
