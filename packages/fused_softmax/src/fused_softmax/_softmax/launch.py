@@ -13,9 +13,11 @@ from .._common.recorder import Recorder
 from .._common.sizes import ceil_div, next_power_of_two
 from . import tuning
 from .broadcasting import bias_view, mask_view
-from .kernels.backward import backward_kernel, streamed_backward_kernel
+from .kernels.backward import backward_kernel
 from .kernels.finish import finish_kernel
-from .kernels.forward import forward_kernel, streamed_forward_kernel
+from .kernels.forward import forward_kernel
+from .kernels.streamed_backward import streamed_backward_kernel
+from .kernels.streamed_forward import streamed_forward_kernel
 from .kernels.tiles import Extents, Operand, packed
 from .ops import BackwardOptions, Options
 from .partition import Axis, Partition, alignment, broadcast_strides, make_partition

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .tiles import Tile, by_thread, finish_issuing_loads, load, load_mask, locate, prefetch, store, store_row_sum
+from .tiles import Tile, finish_issuing_loads, load, load_mask, locate, prefetch, store, store_row_sum
 
 
 class Block(NamedTuple):
@@ -21,7 +21,7 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def _load_block(
+def load_block(
     output: tl.tuple,
     grad_output: tl.tuple,
     mask: tl.tuple | None,
@@ -36,7 +36,7 @@ def _load_block(
 
 
 @triton.jit
-def _decoded(loaded: tl.tuple) -> Block:
+def decoded(loaded: tl.tuple) -> Block:
     weights, grads, mask_values = loaded
     visible = mask_values != 0
     # A loss such as log(output) sends infinite gradients to the hidden positions.
@@ -44,7 +44,7 @@ def _decoded(loaded: tl.tuple) -> Block:
 
 
 @triton.jit
-def _mean_grad(products: tl.tensor, weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def weighted_mean(products: tl.tensor, weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """Weights that were rounded to DTYPE no longer add up to 1, which beside one near 1 would swamp the gradient."""
     mean = tl.sum(products, 1, keep_dims=True)
     if not DTYPE.is_fp32():
@@ -53,7 +53,7 @@ def _mean_grad(products: tl.tensor, weights: tl.tensor, DTYPE: tl.constexpr) -> 
 
 
 @triton.jit
-def _store_gradients(
+def store_gradients(
     block: Block,
     mean_grad: tl.tensor,
     grad_input: tl.tuple | None,
@@ -102,14 +102,14 @@ def backward_kernel(
     for step in range(first_step, end_step):
         loaded: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            loaded += (_load_block(output, grad_output, mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
+            loaded += (load_block(output, grad_output, mask, tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1),)
         if PROBES > 0:
             prefetch(output, tile, tl.minimum(step + 1, end_step - 1), 0, PROBES)
             prefetch(grad_output, tile, tl.minimum(step + 1, end_step - 1), 0, PROBES)
         finish_issuing_loads(step, FENCE)
         blocks: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            blocks += (_decoded(loaded[chunk]),)
+            blocks += (decoded(loaded[chunk]),)
         # Triton 3.6 forgets the field names of a record that is added to a tuple.
         block = Block(*blocks[0])
         products, weights = block.weights * block.grads, block.weights
@@ -117,11 +117,11 @@ def backward_kernel(
             block = Block(*blocks[chunk])
             products = tl.fma(block.weights, block.grads, products)
             weights += block.weights
-        mean_grad = _mean_grad(products, weights, output.pointer.dtype.element_ty)
+        mean_grad = weighted_mean(products, weights, output.pointer.dtype.element_ty)
 
         new_sums: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            gradient = _store_gradients(
+            gradient = store_gradients(
                 Block(*blocks[chunk]),
                 mean_grad,
                 grad_input,
@@ -140,59 +140,3 @@ def backward_kernel(
     if walk_sums is not None:
         for chunk in tl.static_range(CHUNKS):
             store(walk_sums, sums[chunk], tile, walk, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1)
-
-
-@triton.jit
-def _streamed_block(
-    output: tl.tuple,
-    grad_output: tl.tuple,
-    mask: tl.tuple | None,
-    tile: Tile,
-    start: tl.tensor,
-    RAGGED: tl.constexpr,
-) -> Block:
-    loaded = _load_block(output, grad_output, mask, tile, 0, start, RAGGED)
-    finish_issuing_loads(start, FENCE=True)
-    return _decoded(loaded)
-
-
-@triton.jit
-def _thread_sums(block: tl.tensor, THREADS: tl.constexpr, VECTOR: tl.constexpr) -> tl.tensor:
-    """One sum for each thread, which takes no exchange between them and only one register."""
-    return tl.sum(tl.sum(by_thread(block, THREADS, VECTOR), 2), 0)
-
-
-@triton.jit
-def streamed_backward_kernel(
-    output: tl.tuple,
-    grad_output: tl.tuple,
-    mask: tl.tuple | None,
-    grad_input: tl.tuple | None,
-    grad_logits: tl.tuple | None,
-    scale: tl.tensor | None,
-    extents: tl.tuple,
-    BLOCK_COLUMNS: tl.constexpr,
-    VECTOR: tl.constexpr,
-    THREADS: tl.constexpr,
-    PROBES: tl.constexpr,
-) -> None:
-    tile, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
-    products, totals = tl.zeros((1, BLOCK_COLUMNS), tl.float32), tl.zeros((THREADS,), tl.float32)
-    # Only the last block needs its columns checked against the width. It is read once, and written first.
-    last = (tile.width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
-    for start in range(0, last, BLOCK_COLUMNS):
-        if PROBES > 0:
-            prefetch(output, tile, 0, start + BLOCK_COLUMNS, PROBES)
-            prefetch(grad_output, tile, 0, start + BLOCK_COLUMNS, PROBES)
-        weights, grads, _visible = _streamed_block(output, grad_output, mask, tile, start, False)
-        products, totals = tl.fma(weights, grads, products), totals + _thread_sums(weights, THREADS, VECTOR)
-    last_block = _streamed_block(output, grad_output, mask, tile, last, True)
-    products = tl.fma(last_block.weights, last_block.grads, products)
-    totals += _thread_sums(last_block.weights, THREADS, VECTOR)
-    mean_grad = _mean_grad(products, totals[None, :], output.pointer.dtype.element_ty)
-    _store_gradients(last_block, mean_grad, grad_input, grad_logits, scale, tile, 0, last, True)
-    # Going backwards meets first the blocks that are likeliest to be still in a cache.
-    for distance in range(0, last, BLOCK_COLUMNS):
-        start = last - BLOCK_COLUMNS - distance
-        block = _streamed_block(output, grad_output, mask, tile, start, False)
-        _store_gradients(block, mean_grad, grad_input, grad_logits, scale, tile, 0, start, False)

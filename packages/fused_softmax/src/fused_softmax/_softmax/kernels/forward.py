@@ -1,18 +1,17 @@
 """output = softmax(scale * input + biases) over the visible positions of each row.
 
-A program of `forward_kernel` owns BLOCK_ROWS whole rows at each step of its walk, and keeps in registers any bias
-that the steps share. A program of `streamed_forward_kernel` owns one row, and reads it twice. Both write an element
-only after their last read of it, so the output may be the input.
+A program owns BLOCK_ROWS whole rows at each step of its walk, and keeps in registers any bias that the steps share.
+It writes an element only after its last read of it, so the output may be the input.
 """
 
 import triton
 import triton.language as tl
 
-from .tiles import Tile, by_thread, finish_issuing_loads, load, load_mask, locate, prefetch, store
+from .tiles import Tile, finish_issuing_loads, load, load_mask, locate, prefetch, store
 
 
 @triton.jit
-def _exp(x: tl.tensor) -> tl.tensor:
+def fast_exp(x: tl.tensor) -> tl.tensor:
     # One instruction, where `tl.exp` spends several more on subnormal results.
     return tl.exp2(x * 1.4426950408889634)
 
@@ -27,7 +26,7 @@ def _rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _logits(x: tl.tensor, scale: tl.tensor | None, biases: tl.tuple) -> tl.tensor:
+def form_logits(x: tl.tensor, scale: tl.tensor | None, biases: tl.tuple) -> tl.tensor:
     """Each step is rounded to the dtype that PyTorch would give it, which is float32 once two dtypes have met."""
     logits = x.to(tl.float32)
     if scale is not None:
@@ -74,14 +73,14 @@ def _with_hidden_values(
     for chunk in tl.static_range(1, CHUNKS):
         seen |= masks[chunk] != 0
     mended: tl.tuple = ()
-    hidden_value = _hidden_value(seen, tile.width)
+    hidden_value = hidden_weight(seen, tile.width)
     for chunk in tl.static_range(CHUNKS):
         mended += (tl.where(masks[chunk] != 0, results[chunk], hidden_value),)
     return mended
 
 
 @triton.jit
-def _hidden_value(seen: tl.tensor, width: tl.tensor) -> tl.tensor:
+def hidden_weight(seen: tl.tensor, width: tl.tensor) -> tl.tensor:
     return tl.where(tl.max(seen.to(tl.int32), 1, keep_dims=True) == 0, 1.0 / width, 0.0)
 
 
@@ -139,7 +138,7 @@ def forward_kernel(
                         second_bias, second_held[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1
                     ),
                 )
-            logits += (tl.where(masks[chunk] != 0, _logits(inputs[chunk], scale, biases), float("-inf")),)
+            logits += (tl.where(masks[chunk] != 0, form_logits(inputs[chunk], scale, biases), float("-inf")),)
         maxima = logits[0]
         for chunk in tl.static_range(1, CHUNKS):
             maxima = tl.maximum(maxima, logits[chunk])
@@ -148,7 +147,7 @@ def forward_kernel(
         # Weights.
         weights: tl.tuple = ()
         for chunk in tl.static_range(CHUNKS):
-            weights += (_exp(logits[chunk] - row_max),)
+            weights += (fast_exp(logits[chunk] - row_max),)
         sums = weights[0]
         for chunk in tl.static_range(1, CHUNKS):
             sums += weights[chunk]
@@ -163,82 +162,3 @@ def forward_kernel(
                 results = _with_hidden_values(results, mask, tile, step, CHUNKS, BLOCK_COLUMNS)
         for chunk in tl.static_range(CHUNKS):
             store(output, results[chunk], tile, step, chunk * BLOCK_COLUMNS, chunk == CHUNKS - 1)
-
-
-@triton.jit
-def _streamed_logits(
-    input: tl.tuple,
-    mask: tl.tuple | None,
-    first_bias: tl.tuple | None,
-    second_bias: tl.tuple | None,
-    scale: tl.tensor | None,
-    tile: Tile,
-    start: tl.tensor,
-    RAGGED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    x, masks = load(input, tile, 0, start, RAGGED), load_mask(mask, tile, 0, start, RAGGED)
-    biases: tl.tuple = ()
-    if first_bias is not None:
-        biases += (load(first_bias, tile, 0, start, RAGGED),)
-    if second_bias is not None:
-        biases += (load(second_bias, tile, 0, start, RAGGED),)
-    finish_issuing_loads(start, FENCE=True)
-    return tl.where(masks != 0, _logits(x, scale, biases), float("-inf")), masks != 0
-
-
-@triton.jit
-def _with_block(
-    maxima: tl.tensor, sums: tl.tensor, logits: tl.tensor, VECTOR: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Each thread keeps a maximum and a sum of its own, so that no warp waits for another within a pass."""
-    grouped = by_thread(logits, maxima.shape[0], VECTOR)
-    new_maxima = tl.maximum(maxima, tl.max(tl.max(grouped, 2), 0))
-    # While all logits so far are -inf, subtracting their maximum would give NaN.
-    shifts = tl.where(new_maxima == float("-inf"), 0.0, new_maxima)
-    added = tl.sum(tl.sum(_exp(grouped - shifts[None, :, None]), 2), 0)
-    return new_maxima, sums * _exp(maxima - shifts) + added
-
-
-@triton.jit
-def streamed_forward_kernel(
-    input: tl.tuple,
-    output: tl.tuple,
-    mask: tl.tuple | None,
-    first_bias: tl.tuple | None,
-    second_bias: tl.tuple | None,
-    scale: tl.tensor | None,
-    extents: tl.tuple,
-    BLOCK_COLUMNS: tl.constexpr,
-    VECTOR: tl.constexpr,
-    THREADS: tl.constexpr,
-    PROBES: tl.constexpr,
-) -> None:
-    tile, _walk, _first_step, _end_step = locate(extents, 1, BLOCK_COLUMNS, VECTOR)
-    maxima, sums = tl.full((THREADS,), float("-inf"), tl.float32), tl.zeros((THREADS,), tl.float32)
-    # Only the last block needs its columns checked against the width. It is read once, and written first.
-    last = (tile.width - 1) // BLOCK_COLUMNS * BLOCK_COLUMNS
-    for start in range(0, last, BLOCK_COLUMNS):
-        if PROBES > 0:
-            prefetch(input, tile, 0, start + BLOCK_COLUMNS, PROBES)
-        logits, _visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
-        maxima, sums = _with_block(maxima, sums, logits, VECTOR)
-    last_logits, last_visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, last, True)
-    maxima, sums = _with_block(maxima, sums, last_logits, VECTOR)
-    row_max = tl.max(maxima)
-    inverse = 1.0 / tl.sum(sums * _exp(maxima - row_max))
-
-    # Only a row whose maximum is -inf can be wholly hidden.
-    hidden_value = 0.0
-    if mask is not None:
-        if row_max == float("-inf"):
-            seen = last_visible
-            for start in range(0, last, BLOCK_COLUMNS):
-                seen |= load_mask(mask, tile, 0, start, False) != 0
-            hidden_value = tl.max(_hidden_value(seen, tile.width))
-
-    store(output, tl.where(last_visible, _exp(last_logits - row_max) * inverse, hidden_value), tile, 0, last, True)
-    # Going backwards meets first the blocks that are likeliest to be still in a cache.
-    for distance in range(0, last, BLOCK_COLUMNS):
-        start = last - BLOCK_COLUMNS - distance
-        logits, visible = _streamed_logits(input, mask, first_bias, second_bias, scale, tile, start, False)
-        store(output, tl.where(visible, _exp(logits - row_max) * inverse, hidden_value), tile, 0, start, False)
