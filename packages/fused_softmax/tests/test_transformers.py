@@ -7,7 +7,7 @@ import torch
 
 from fused_softmax.integrations.transformers import patch_esmfold, unpatch_esmfold
 from kernel_shared import assert_close
-from kernel_shared.testing import peak_bytes
+from kernel_shared.testing import peak_bytes, recorded_preparations
 
 esmfold = pytest.importorskip("transformers.models.esm.modeling_esmfold")
 configuration = pytest.importorskip("transformers.models.esm.configuration_esm")
@@ -127,6 +127,31 @@ def test_any_number_of_biases(device, count):
     patch_esmfold()
     for got, wanted in zip(outputs_and_gradients(attention, call, *inputs), expected, strict=True):
         assert_close(got, wanted, rms=1e-5)
+
+
+@pytest.mark.parametrize("gating", [False, True])
+@pytest.mark.parametrize("batches", [((), ()), ((2, 1), (3,))], ids=["none", "broadcast"])
+def test_any_batch_axes(device, gating, batches):
+    attention = randomised(esmfold.EsmFoldAttention(8, 8, 8, 4, 2, gating), device)
+    inputs = [torch.randn(*batch, length, 8, device=device) for batch, length in zip(batches, (5, 7), strict=True)]
+
+    def call(attention, queries, keys):
+        return [attention(queries, keys)]
+
+    expected = outputs_and_gradients(attention, call, *inputs)
+    patch_esmfold()
+    for got, wanted in zip(outputs_and_gradients(attention, call, *inputs), expected, strict=True):
+        assert_close(got, wanted, rms=1e-5)
+
+
+def test_a_repeated_training_step_prepares_nothing(device):
+    block = randomised(esmfold.EsmFoldTriangularSelfAttentionBlock(trunk_config()), device)
+    *states, mask = proteins(device, (5,))
+    patch_esmfold()
+    for is_first in (True, False):
+        with recorded_preparations() as prepared, torch.autocast(device.type, torch.bfloat16):
+            outputs_and_gradients(block, lambda block, *states: block(*states, mask=mask), *states)
+        assert bool(prepared) == is_first
 
 
 def test_sequence_attention_returns_its_weights(device):

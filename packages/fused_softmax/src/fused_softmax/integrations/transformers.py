@@ -1,6 +1,11 @@
-"""Hugging Face transformers: `patch_esmfold()` makes ESMFold's triangle and sequence attention use the kernel."""
+"""Hugging Face transformers: `patch_esmfold()` makes ESMFold's triangle and sequence attention use the kernel.
+
+A training step on a short protein waits for the host, so these methods also dispatch fewer operators than the originals
+do. They merge the batch axes with the heads once and call `bmm`, where `matmul` would expand and reshape each operand.
+"""
 
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -65,22 +70,44 @@ def _attention(
         raise ValueError("biases must be None when use_flash is set")
     if use_lma and (lma_q_chunk_size is None or lma_kv_chunk_size is None):
         raise ValueError("use_lma needs both lma_q_chunk_size and lma_kv_chunk_size")
-    queries, keys, values = self._prep_qkv(q_x, kv_x)
-    weights = _weights(queries @ keys.mT, None, biases or [])
-    return self._wrap_up((weights @ values).transpose(-2, -3), q_x)
+    batch, heads = q_x.shape[:-2], self.no_heads
+    if kv_x.shape[:-2] != batch:
+        batch = torch.broadcast_shapes(batch, kv_x.shape[:-2])
+        q_x, kv_x = q_x.expand(*batch, -1, -1), kv_x.expand(*batch, -1, -1)
+    # The original divides a view in place, which autograd undoes with several copies.
+    queries = _by_head(self.linear_q(q_x) / math.sqrt(self.c_hidden), heads)
+    keys, values = _by_head(self.linear_k(kv_x), heads), _by_head(self.linear_v(kv_x), heads)
+    attended, _ = _attend(queries, keys, values, (*batch, heads), None, biases or [])
+    return self.linear_o(_gated(attended, None if self.linear_g is None else self.sigmoid(self.linear_g(q_x))))
 
 
 def _self_attention(
     self: Any, x: Tensor, mask: Tensor | None = None, bias: Tensor | None = None, indices: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """`EsmFoldSelfAttention.forward`, which makes no use of `indices` either. `bias` is `[B, Q, K, H]`."""
-    queries, keys, values = self.proj(x).unflatten(-1, (self.num_heads, 3, -1)).permute(3, 0, 2, 1, 4)
+    queries, keys, values = self.proj(x).unflatten(-1, (self.num_heads, 3, -1)).permute(3, 0, 2, 1, 4).flatten(1, 2)
     biases = [] if bias is None else [bias.permute(0, 3, 1, 2)]
-    weights = _weights((queries * self.rescale_factor) @ keys.mT, mask, biases)
-    attended = (weights @ values).transpose(1, 2).flatten(2)
-    if self.gated:
-        attended = attended * torch.sigmoid(self.g_proj(x))
-    return self.o_proj(attended), weights.permute(0, 3, 1, 2)
+    attended, weights = _attend(queries * self.rescale_factor, keys, values, (x.shape[0], self.num_heads), mask, biases)
+    gate = torch.sigmoid(self.g_proj(x)) if self.gated else None
+    return self.o_proj(_gated(attended, gate)), weights.permute(0, 3, 1, 2)
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    """`[..., L, H * C]` as `[... * H, L, C]`."""
+    return x.unflatten(-1, (heads, -1)).transpose(-2, -3).flatten(0, -3)
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, batch: tuple[int, ...], mask: Tensor | None, biases: Sequence[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The result `[..., Q, H, C]` and the weights `[..., H, Q, K]`. The inputs' first axis is `batch` merged."""
+    weights = _weights(torch.bmm(queries, keys.mT).unflatten(0, batch), mask, biases)
+    return torch.bmm(weights.flatten(0, -3), values).unflatten(0, batch).transpose(-2, -3), weights
+
+
+def _gated(attended: Tensor, gate: Tensor | None) -> Tensor:
+    """`[..., Q, H * C]`. A product is laid out as its first factor is, so with the gate first nothing is copied."""
+    return (attended if gate is None else gate.view(attended.shape) * attended).flatten(-2)
 
 
 def _weights(logits: Tensor, mask: Tensor | None, biases: Sequence[Tensor]) -> Tensor:
