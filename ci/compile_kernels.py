@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import triton
 
 from kernel_shared.compile_only import GPUS, compiling_for
+from kernel_shared.testing import compile_only_what_runs
 
 from .kernel_calls import CALLS
 from .layout import PACKAGES
@@ -20,6 +21,7 @@ from .tile_rows import unselected_rows
 def compile_package(name: str, gpus: Sequence[str], every_row: bool) -> None:
     """A row is compiled for each of `gpus` that selects it. Given them all, `every_row` fails if none does."""
     package = importlib.import_module(name)
+    compile_only_what_runs()
     with unselected_rows(name) as unselected:
         for gpu in gpus:
             with compiling_for(gpu, package) as usage:

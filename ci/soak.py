@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from kernel_shared.testing import captured, recorded_compiles
+from kernel_shared.testing import captured, compile_only_what_runs, recorded_compiles
 from kernel_shared.timing import empty_l2
 
 from .gpus import check_card
@@ -61,6 +61,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 
 def _prepared(package: str, name: str) -> Call:
+    compile_only_what_runs()
     torch.manual_seed(0)
     with torch.device("cuda"):
         return CASES[package][name]()

@@ -6,14 +6,45 @@ from ci.layout import PACKAGES
 
 WITHOUT_COMPILING = """
 import sys, triton
+from unittest import mock
 from ci.compile_kernels import GPUS, compile_package
 from rotary._rotate import tuning
 
-triton.JITFunction.run = lambda *_, **__: None
+triton.JITFunction.run = lambda *_, **__: mock.MagicMock()
 for package in sys.argv[1:]:
     compile_package(package, list(GPUS), every_row=True)
 tuning.HOPPER["unused"] = tuning.Tiles(1, 1, 1)
 compile_package("rotary", list(GPUS), every_row=True)
+"""
+
+AFTER_A_FIRST_CALL = """
+import importlib, sys, threading, time, torch, triton
+from unittest import mock
+from kernel_shared.compile_only import compiling_for
+
+def compile_nothing(source, **_):
+    compiles.append((source.name, threading.current_thread()))
+    time.sleep(0.1)
+    return mock.MagicMock()
+
+def train(name, tokens, size):
+    q, k = (torch.empty(2, tokens, heads, size, dtype=torch.bfloat16, requires_grad=True) for heads in (6, 3))
+    if name == "padded_attn":
+        out = package.padded_attention(q, k, k, torch.empty(2, tokens, dtype=torch.bool), causal=True)
+    else:
+        out = package.parallel_forgetting_attn(q, k, k, torch.empty(2, tokens, 6))
+    out.sum().backward()
+
+triton.compiler.compile, package = compile_nothing, importlib.import_module(sys.argv[1])
+for gpu, size in (("sm90", 64), ("sm90", 128), ("sm86", 128)):
+    with compiling_for(gpu, package):
+        compiles = []
+        train(sys.argv[1], 512, size)
+        assert len({thread for _, thread in compiles}) > 3, compiles
+        compiles = []
+        for tokens in (*range(2, 300, 5), 64, 128, 256, 1024, 1025, 5000):
+            train(sys.argv[1], tokens, size)
+            assert not compiles, (gpu, size, tokens, compiles)
 """
 
 WITH_TOO_MANY_STAGES = """
@@ -36,6 +67,12 @@ def test_typical_calls_compile(run_python, package, gpu):
 def test_the_full_check_selects_every_row_and_notices_a_new_one(run_python):
     result = run_python("-c", WITHOUT_COMPILING, *PACKAGES, hide_gpu=True)
     assert result.stdout == "No call in ci/kernel_calls.py selects rotary._rotate.tuning.HOPPER['unused'].\n"
+
+
+@pytest.mark.parametrize("package", ["forgetting_attn", "padded_attn"])
+def test_a_first_call_compiles_side_by_side_and_for_every_length(run_python, package):
+    result = run_python("-c", AFTER_A_FIRST_CALL, package, hide_gpu=True)
+    assert result.returncode == 0, result.stdout
 
 
 def test_overflowing_shared_memory_fails(run_python):

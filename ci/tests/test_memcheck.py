@@ -17,7 +17,7 @@ torch.cuda.synchronize()
 
 
 def test_hopper_kernels_are_expected_only_on_hopper():
-    anywhere = {"plan_kernel", "forward_kernel", "merge_kernel", "grad_queries_kernel", "grad_keys_kernel"}
+    anywhere = {"tile_lists_kernel", "forward_kernel", "combine_kernel", "backward_dq_kernel", "backward_dkdv_kernel"}
     assert kernel_names("padded_attn", hopper=False) == anywhere
     assert kernel_names("padded_attn", hopper=True) > anywhere | {"forward_kernel_sm90"}
 

@@ -1,4 +1,4 @@
-"""Times candidate rows for `_tuning.py`. A backward row's time includes the other backward kernel, as now tuned."""
+"""Times candidate rows for `_attention/tuning.py`. A backward row's time includes the other backward kernel, as now tuned."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,7 @@ from workloads import LARGE, Workload, forward
 
 from forgetting_attn import parallel_forgetting_attn
 from forgetting_attn._attention import tuning
-from forgetting_attn._attention.tuning import Tiles
-from forgetting_attn._common.attention.pipelines import Pipeline
+from forgetting_attn._common.attention.config import Pipeline, Tiles
 from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
 
@@ -20,12 +19,12 @@ CANDIDATES: dict[str, dict[int, list[Tiles | Pipeline]]] = {
         128: [Pipeline(128, 2, 2, 2, optimistic=True), Pipeline(128, 2, 3), Tiles(128, 128, 8, 3, True, True)],
         256: [Tiles(128, 64, 8, 2, True, True)],
     },
-    "grad_queries": {
+    "backward_dq": {
         64: [Pipeline(64, 6, 6, in_registers=True), Tiles(64, 64, 4, 3, True)],
         128: [Pipeline(128, 2, 2, 1, 240), Tiles(64, 64, 4, 2, True)],
         256: [Tiles(64, 64, 4, 2, True)],
     },
-    "grad_keys": {
+    "backward_dkdv": {
         64: [Pipeline(64, 6, 6, 2), Tiles(64, 64, 4, 2, True)],
         128: [Pipeline(64, 4, 4), Tiles(64, 64, 4, 2, True)],
         256: [Tiles(32, 64, 8, 2, True)],

@@ -1,4 +1,4 @@
-"""Times candidate rows for `_tuning_decode.py`."""
+"""Times candidate rows for `_decode/tuning.py`."""
 
 from functools import partial
 

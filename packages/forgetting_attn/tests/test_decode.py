@@ -8,6 +8,7 @@ import torch
 
 import forgetting_attn
 from forgetting_attn import forgetting_attn_decode, reference
+from forgetting_attn._common import internals
 from forgetting_attn._decode import launch, ops, tuning
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits
@@ -29,7 +30,11 @@ def make_step(make_inputs, device):
 
 @pytest.fixture
 def force_tiles(monkeypatch):
-    return lambda row: monkeypatch.setattr(tuning, "select_tiles", lambda *_: row)
+    def force(row):
+        monkeypatch.setattr(tuning, "select_tiles", lambda *_: row)
+        testing.forget_prepared_calls()
+
+    return force
 
 
 def check(step, **options):
@@ -114,21 +119,22 @@ def test_more_splits_than_one_step_combines(make_step, force_tiles):
     check(make_step([32 * (launch._COMBINE_SPLITS + 6) + 5], dtype=torch.float32, gates=(-0.001, 0)))
 
 
-def test_more_requests_than_a_cohort(make_step):
+def test_more_requests_than_a_block_of_them(make_step):
     check(make_step([1, 3, *[0] * 124, 5, 290, 7, 280], 304, (1, 1)))
 
 
 def test_a_long_request_among_short_ones_gets_most_of_the_programs(make_step, force_tiles, monkeypatch):
     force_tiles(tuning.PORTABLE[64]._replace(programs_per_multiprocessor=16, shortest_split=256))
-    kernel, statistics = launch.combine_kernel, []
+    allocated, allocator = [], internals.allocator
 
-    class Recorder:
-        def __getitem__(self, grid):
-            return lambda *arguments, **options: (statistics.append(arguments[2]), kernel[grid](*arguments, **options))
+    def keeping(*layout):
+        allocated.append(allocator(*layout)())
+        return lambda buffer=allocated[-1]: buffer
 
-    monkeypatch.setattr(launch, "combine_kernel", Recorder())
+    monkeypatch.setattr(internals, "allocator", keeping)
     check(make_step([3, 2560, 3, 3], heads=(1, 1)))
-    assert statistics[0][..., 0].isfinite().sum() == 3 + 10  # Slots that no program wrote hold NaN.
+    _out, _partials, statistics = allocated
+    assert statistics[:, 0].isfinite().sum() == 3 + 10  # Slots that no program wrote hold NaN.
 
 
 def test_packed_caches_through_an_expanded_view(make_step, device):
@@ -193,7 +199,7 @@ def test_compile_with_dynamic_shapes(make_step):
         step[0].requires_grad_()
         with torch.compiler.set_stance(stance):
             assert_same_bits(compiled(*step, window_size=25), forgetting_attn_decode(*step, window_size=25))
-    torch.library.opcheck(ops._decode_op, (*make_step([48, 48]), None, 0.1, None), test_utils="test_faketensor")
+    torch.library.opcheck(ops.DECODE.op, (*make_step([48, 48]), None, 0.1, None), test_utils="test_faketensor")
 
 
 @pytest.mark.gpu

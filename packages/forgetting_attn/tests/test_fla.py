@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from forgetting_attn import reference
-from forgetting_attn._decode import launch
 from forgetting_attn.integrations.fla import patch, unpatch
 from kernel_shared import assert_close
 from kernel_shared.testing import output_and_grads
@@ -103,11 +102,10 @@ def test_packed_sequences(make_layer, states, device):
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(("window_size", "stops"), [(None, [20, 36, 37, 38, 40]), (9, [30, 31, 32, 33])])
-def test_generation(make_layer, states, mask, window_size, stops, masked):
+def test_generation(make_layer, states, mask, window_size, stops, masked, launched):
     layer, mask = make_layer(window_size=window_size), mask if masked else None
-    with mock.patch.object(launch, "decode", wraps=launch.decode) as decode:
-        out = generate(layer, states, mask, stops)
-    assert decode.call_count >= 2
+    out = generate(layer, states, mask, stops)
+    assert launched.count("decode_kernel") >= 2
     assert_close(out, exactly(layer, states, mask)[:, : stops[-1]], rms=RMS)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from forgetting_attn import parallel_forgetting_attn, reference
-from forgetting_attn._attention import launch
+from forgetting_attn._attention import ops
 from forgetting_attn._attention.workspace import BLOCK
 from kernel_shared import assert_close
 
@@ -14,7 +14,7 @@ from kernel_shared import assert_close
 def first_kept_keys(inputs, prune_tol=2**-24):
     """For each head and query, the first key that the kernels visit."""
     q, k, _, _ = inputs
-    _, _, plan = launch.forward(*inputs, None, None, q.shape[3] ** -0.5, None, prune_tol)
+    _, _, plan = ops.FORWARD.op(*inputs, None, None, q.shape[3] ** -0.5, None, prune_tol)
     return (plan[..., 4] * BLOCK).repeat_interleave(BLOCK, 1)[:, : k.shape[1]]
 
 

@@ -31,7 +31,7 @@ def test_compile_with_dynamic_shapes(device, make_inputs, packed):
 
 def test_opcheck(make_inputs):
     inputs = [x.requires_grad_() for x in make_inputs(2, 128)]
-    results = torch.library.opcheck(ops._forward_op, (*inputs, None, None, 0.1, None, 2**-24))
+    results = torch.library.opcheck(ops.FORWARD.op, (*inputs, None, None, 0.1, None, 2**-24))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -61,8 +61,10 @@ def test_a_vendored_copy_runs_its_own_code(make_inputs, tmp_path, monkeypatch):
     assert_same_bits(both(*inputs), (expected, expected))
     launch = importlib.import_module(f"{copy.__name__}._attention.launch")
     stock = launch.forward
-    monkeypatch.setattr(launch, "forward", lambda q, k, v, *others: stock(q, k, v * 0, *others))
-    assert_same_bits(both(*inputs), (expected * 0, expected))
+    monkeypatch.setattr(launch, "forward", lambda recorder, q, k, _v, *others: stock(recorder, q, k, k, *others))
+    testing.forget_prepared_calls()
+    q, k, _, *others = inputs
+    assert_same_bits(both(*inputs), (parallel_forgetting_attn(q, k, k, *others), expected))
 
 
 @pytest.mark.gpu
@@ -106,6 +108,7 @@ def test_tf32_only_when_asked_for(make_inputs, monkeypatch):
 @pytest.mark.gpu
 def test_new_lengths_compile_few_variants(make_inputs, tmp_path):
     fresh = testing.vendored(forgetting_attn, tmp_path)
+    testing.compile_only_what_runs()
     with testing.recorded_compiles() as compiles:
         for keys in range(1, 301):
             fresh.parallel_forgetting_attn(*make_inputs(1, keys))

@@ -93,8 +93,8 @@ def test_full_size(make_inputs, check, heads, size, gates):
 
 
 TABLES = {
-    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_GRAD_QUERIES, tuning.PIPELINED_GRAD_KEYS),
-    "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_GRAD_QUERIES, tuning.HOPPER_GRAD_KEYS),
+    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_BACKWARD_DQ, tuning.PIPELINED_BACKWARD_DKDV),
+    "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_BACKWARD_DQ, tuning.HOPPER_BACKWARD_DKDV),
     "portable": (tuning.PORTABLE,) * 3,
     "float32": (tuning.FLOAT32,) * 3,
 }
@@ -104,13 +104,13 @@ TABLES = {
 def test_every_tile_row(device, make_inputs, check, monkeypatch, launched, name, width):
     if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these rows need Hopper's shared memory")
-    for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
+    for selector, table in zip(("forward", "backward_dq", "backward_dkdv"), TABLES[name], strict=True):
         if width in table:
             monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), window_size=330)
     assert ("forward_kernel_sm90" in launched) == (name == "pipelined")
-    assert ("grad_keys_kernel_sm90" in launched) == (name == "pipelined" and width <= 128)
+    assert ("backward_dkdv_kernel_sm90" in launched) == (name == "pipelined" and width <= 128)
 
 
 def test_any_strides(make_inputs, check):

@@ -1,4 +1,4 @@
-"""Times candidate rows for `_tuning.py`. A backward row's time includes the other backward kernel, as now tuned."""
+"""Times candidate rows for `_attention/tuning.py`. A backward row's time includes the other backward kernel, as now tuned."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,8 +10,7 @@ from workloads import Workload, forward, ours
 from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
 from padded_attn._attention import tuning
-from padded_attn._attention.tuning import Tiles
-from padded_attn._common.attention.pipelines import Pipeline
+from padded_attn._common.attention.config import Pipeline, Tiles
 
 LONG_64, LONG_256 = workloads.HEAD_SIZES[0], workloads.HEAD_SIZES[-1]
 FORWARD_64: list[Tiles | Pipeline] = [
@@ -28,10 +27,10 @@ CANDIDATES: list[tuple[str, list[Workload], list[Tiles | Pipeline]]] = [
     ("forward", [LONG_256], [Tiles(128, 64, 8, 2, tma=True)]),
     ("forward", [workloads.CROSS], [Tiles(64, 128, 4, 1), Tiles(128, 16, 4, 1), Tiles(64, 32, 4, 1)]),
     ("forward", workloads.DECODE, [Tiles(16, 64, 4, 2), Tiles(16, 32, 2, 4)]),
-    ("grad_queries", [LONG_64, workloads.BERT], BACKWARD_64),
-    ("grad_queries", [workloads.JOINT], [Pipeline(128, 2, 2, 1, 240), Tiles(128, 64, 8, 3, tma=True)]),
-    ("grad_keys", [LONG_64, workloads.BERT], BACKWARD_64),
-    ("grad_keys", [workloads.JOINT], [Pipeline(64, 4, 4), Tiles(64, 64, 4, 2, tma=True)]),
+    ("backward_dq", [LONG_64, workloads.BERT], BACKWARD_64),
+    ("backward_dq", [workloads.JOINT], [Pipeline(128, 2, 2, 1, 240), Tiles(128, 64, 8, 3, tma=True)]),
+    ("backward_dkdv", [LONG_64, workloads.BERT], BACKWARD_64),
+    ("backward_dkdv", [workloads.JOINT], [Pipeline(64, 4, 4), Tiles(64, 64, 4, 2, tma=True)]),
 ]
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kernel_shared import assert_close
-from padded_attn._attention import ops
+from kernel_shared.testing import watch_launches
 from padded_attn.integrations.diffusers import register
 
 diffusers = pytest.importorskip("diffusers")
@@ -39,8 +39,8 @@ def test_qwen_image_with_prompts_of_different_lengths(device, make_mask, monkeyp
     ).to(device)
     image, text = (torch.randn(2, *shape, device=device, requires_grad=True) for shape in ((16, 64), (10, 16)))
     mask, grad = make_mask(10, [(0, 3)], [(0, 8)]), torch.randn_like(image)
-    launches, attend = [], ops.attend
-    monkeypatch.setattr(ops, "attend", lambda *arguments: launches.append(1) or attend(*arguments))
+    launched = []
+    watch_launches(launched.append, monkeypatch)
 
     def run(backend):
         model.set_attention_backend(backend)
@@ -50,7 +50,7 @@ def test_qwen_image_with_prompts_of_different_lengths(device, make_mask, monkeyp
 
     for got, wanted in zip(run(register()), run("native"), strict=True):
         assert_close(got, wanted, rms=1e-4)
-    assert len(launches) == 2
+    assert launched.count("forward_kernel") == 2
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 import padded_attn
-from kernel_shared import assert_close, testing
+from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits, output_and_grads
-from padded_attn import padded_attention, reference
+from padded_attn import padded_attention
 from padded_attn._attention import ops
-from padded_attn._common import launch_cache
 
 
 def train_step(attend, q, k, v, mask):
@@ -33,30 +32,6 @@ def test_compile_with_dynamic_shapes(masked_inputs):
             assert_same_bits(train_step(compiled, *inputs), train_step(padded_attention, *inputs))
 
 
-@pytest.mark.parametrize("mask_shape", [(2, 40), (2, 1, 1, 40)])
-def test_repeated_calls_see_new_tensors_and_layouts(masked_inputs, mask_shape):
-    for layout in (torch.clone, torch.clone, testing.scrambled, testing.scrambled, torch.clone):
-        *inputs, mask = masked_inputs(40)
-        actual = padded_attention(*map(layout, inputs), layout(mask.view(mask_shape)), return_lse=True)
-        expected = reference.padded_attention(*(x.double() for x in inputs), mask, return_lse=True)
-        for got, wanted in zip(actual, expected, strict=True):
-            assert_close(got, wanted)
-    assert len(launch_cache.SHORTCUTS) == 2
-    assert padded_attention(inputs[0].requires_grad_(), *inputs[1:], mask.view(mask_shape), return_lse=True)[0].grad_fn
-    with pytest.raises(TypeError, match="causal must be a bool"):
-        padded_attention(inputs[0].detach(), *inputs[1:], mask.view(mask_shape), causal=0, return_lse=True)
-
-
-def test_repeated_calls_see_each_option_change(masked_inputs):
-    q, k, v, mask = masked_inputs(40)
-    changes = [{}, {"scale": 0.1}, {"scale": 0.9}, {"causal": True}, {"key_mask": mask}, {"query_mask": mask}]
-    for options in changes * 2:
-        expected = reference.padded_attention(q.double(), k.double(), v.double(), **options)
-        assert_close(padded_attention(q, k, v, **options), expected, name=str(list(options)))
-    assert len(launch_cache.SHORTCUTS) == len(changes)
-    assert_same_bits(padded_attention(q, k, v, backend="reference"), reference.padded_attention(q, k, v))
-
-
 def test_wrapped_keys_and_lazily_negated_values(masked_inputs):
     q, k, v, mask = masked_inputs(20)
     expected = padded_attention(q, k, v, mask)
@@ -66,7 +41,7 @@ def test_wrapped_keys_and_lazily_negated_values(masked_inputs):
 
 def test_opcheck(masked_inputs):
     *inputs, mask = masked_inputs(20)
-    results = torch.library.opcheck(ops._forward_op, (*(x.requires_grad_() for x in inputs), mask, None, False, 0.1))
+    results = torch.library.opcheck(ops.FORWARD.op, (*(x.requires_grad_() for x in inputs), mask, None, False, 0.1))
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -96,8 +71,10 @@ def test_a_vendored_copy_runs_its_own_code(masked_inputs, tmp_path, monkeypatch)
     assert_same_bits(both(*inputs), (expected, expected))
     launch = importlib.import_module(f"{copy.__name__}._attention.launch")
     stock = launch.forward
-    monkeypatch.setattr(launch, "forward", lambda q, k, v, *others: stock(q, k, v * 0, *others))
-    assert_same_bits(both(*inputs), (expected * 0, expected))
+    monkeypatch.setattr(launch, "forward", lambda recorder, q, k, _v, *others: stock(recorder, q, k, k, *others))
+    testing.forget_prepared_calls()
+    q, k, _, *others = inputs
+    assert_same_bits(both(*inputs), (padded_attention(q, k, k, *others), expected))
 
 
 @pytest.mark.gpu
@@ -128,6 +105,7 @@ def test_the_first_call_of_a_new_thread(make_inputs):
 @pytest.mark.gpu
 def test_new_lengths_compile_few_variants(masked_inputs, tmp_path):
     fresh = testing.vendored(padded_attn, tmp_path)
+    testing.compile_only_what_runs()
     with testing.recorded_compiles() as compiles:
         for keys in range(1, 301):
             fresh.padded_attention(*masked_inputs(keys))

@@ -37,11 +37,7 @@ def test_head_sizes_that_tma_can_take(make_inputs, make_mask, check, sizes):
     check(make_inputs(1, 270, (1, 1), sizes, torch.bfloat16), make_mask(270, [(0, 130), (200, 270)]))
 
 
-@pytest.mark.parametrize(
-    ("kernels", "scale"),
-    [("portable", 0.0), ("portable", -0.2), ("portable", 1), ("pipelined", 1)],
-    indirect=["kernels"],
-)
+@pytest.mark.parametrize("scale", [0.0, -0.2, 1])
 def test_scales(kernels, make_inputs, check, scale):
     check(make_inputs(keys=270, heads=(1, 1), dtype=torch.bfloat16), scale=scale)
 
@@ -73,10 +69,10 @@ def test_full_size(make_inputs, make_mask, check, heads, size, causal):
 
 
 TABLES = {
-    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_GRAD_QUERIES, tuning.PIPELINED_GRAD_KEYS),
-    "short": (tuning.SHORT_FORWARD, tuning.SHORT_GRAD_QUERIES, tuning.SHORT_GRAD_KEYS),
+    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_BACKWARD_DQ, tuning.PIPELINED_BACKWARD_DKDV),
+    "short": (tuning.SHORT_FORWARD, tuning.SHORT_BACKWARD_DQ, tuning.SHORT_BACKWARD_DKDV),
     "short text": ({64: tuning.SHORT_TEXT, 128: tuning.ONE_KEY_TILE}, tuning.PORTABLE, tuning.PORTABLE),
-    "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_GRAD_QUERIES, tuning.HOPPER_GRAD_KEYS),
+    "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_BACKWARD_DQ, tuning.HOPPER_BACKWARD_DKDV),
     "few queries": (tuning.FEW_QUERIES, tuning.PORTABLE, tuning.PORTABLE),
     "portable": (tuning.PORTABLE,) * 3,
     "float32": (tuning.FLOAT32,) * 3,
@@ -91,14 +87,14 @@ def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, laun
         and torch.cuda.get_device_capability()[0] != 9
     ):
         pytest.skip("these rows need a Hopper GPU")
-    for selector, table in zip(("forward", "grad_queries", "grad_keys"), TABLES[name], strict=True):
+    for selector, table in zip(("forward", "backward_dq", "backward_dkdv"), TABLES[name], strict=True):
         if width in table:
             monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
     dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
     mask = make_mask(keys, [(0, 20), (100, keys)])
     check(make_inputs(1, keys, (1, 1), (width, width), dtype), mask, query_mask=mask, causal=True)
     assert ("forward_kernel_sm90" in launched) == (name in ("pipelined", "short"))
-    assert ("grad_keys_kernel_sm90" in launched) == (name in ("pipelined", "short") and width <= 128)
+    assert ("backward_dkdv_kernel_sm90" in launched) == (name in ("pipelined", "short") and width <= 128)
 
 
 def test_any_strides(make_inputs, check):

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from kernel_shared import assert_close
-from padded_attn._attention import ops
 from padded_attn.integrations.transformers import register
 
 transformers = pytest.importorskip("transformers")
@@ -21,17 +20,15 @@ def _registered():
 
 
 @pytest.fixture
-def compare(monkeypatch):
+def compare(launched):
     """Run `call(model)`, which returns a dict of tensors, with both implementations."""
-    launches, attend = [], ops.attend
-    monkeypatch.setattr(ops, "attend", lambda *arguments: launches.append(1) or attend(*arguments))
 
     def run(model, call):
         model.set_attn_implementation("sdpa")
         expected = call(model)
         model.set_attn_implementation("padded_attn")
         actual = call(model)
-        assert launches
+        assert launched
         for name, wanted in expected.items():
             assert_close(actual[name], wanted, rms=1e-4, name=name)
 

@@ -20,8 +20,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import fence_model
 
 _SAME_AS_IN_TRITON = (
-    "abs assume atomic_add cast cdiv exp2 fma load log2 max maximum min minimum num_programs program_id static_range "
-    "store sum where zeros_like"
+    "abs assume atomic_add cast cdiv exp2 fma load log2 max maximum min minimum num_programs program_id "
+    "static_assert static_range store sum where zeros_like"
 )
 _LAYOUTS = "Blocked DistributedLinear DotOperand NVMMADistributed NVMMAShared Slice SwizzledShared"
 

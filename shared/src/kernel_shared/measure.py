@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from .accuracy import rms_ratio
-from .testing import forget_prepared_calls
+from .testing import compile_only_what_runs, forget_prepared_calls
 from .timing import Context, EagerLoop, gpu_ms
 
 _MOST_PROCESSES = 16
@@ -112,6 +112,7 @@ def _failed(case: Case, error: Exception) -> Measurement:
 def _prepared(prepare: Prepare) -> Callable[[], Any]:
     torch.manual_seed(0)
     forget_prepared_calls()
+    compile_only_what_runs()
     return prepare()
 
 

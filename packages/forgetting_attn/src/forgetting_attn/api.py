@@ -3,13 +3,15 @@
 from torch import Tensor
 
 from . import reference
-from ._attention import checks
-from ._attention import ops as attention_ops
-from ._attention import pruned_share as attention_pruned_share
+from ._attention.checks import check_attention
+from ._attention.ops import FORWARD, PRUNED_SHARE, Options
 from ._common.arguments import KERNEL_FLOATS, check_tensor
 from ._common.attention.heads import autocast, resolve_scale
 from ._common.dispatch import Backend, uses_triton
-from ._decode import ops as decode_ops
+from ._common.launch_cache import find_call
+from ._decode.checks import check_decode
+from ._decode.ops import DECODE
+from ._decode.ops import Options as DecodeOptions
 
 
 def parallel_forgetting_attn(
@@ -46,11 +48,15 @@ def parallel_forgetting_attn(
         `[B, Tq, HQ, V]` in q's dtype. Gradients flow to q, k, v and g.
     """
     q, k, v = autocast(q, k, v)
-    checks.check_attention(q, k, v, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
-    if not uses_triton(backend, q.device):
-        return reference.parallel_forgetting_attn(q, k, v, g, scale, window_size, cu_seqlens, seq_start=seq_start)
-    check_tensor("q", q, KERNEL_FLOATS)
-    return attention_ops.attend(q, k, v, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol)
+    tensors, options = (q, k, v, g, cu_seqlens, seq_start), Options(scale, window_size, prune_tol, backend)
+    key, call = find_call(parallel_forgetting_attn, tensors, options)
+    if call is None:
+        check_attention(*tensors, options)
+        if not uses_triton(backend, q.device):
+            return reference.parallel_forgetting_attn(q, k, v, g, scale, window_size, cu_seqlens, seq_start=seq_start)
+        check_tensor("q", q, KERNEL_FLOATS)
+        call = FORWARD.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
+    return call(*tensors)[0]
 
 
 def forgetting_attn_decode(
@@ -83,12 +89,18 @@ def forgetting_attn_decode(
         `[B, 1, HQ, V]` in q's dtype, with zeros for a request that sees no key. It never requires a gradient.
     """
     q, k_cache, v_cache = autocast(q, k_cache, v_cache)
-    tensors = (q, k_cache, v_cache, g_cache, cache_seqlens)
-    checks.check_decode(*tensors, scale, window_size, seq_start)
-    if not uses_triton(backend, q.device):
-        return reference.forgetting_attn_decode(*tensors, scale, window_size=window_size, seq_start=seq_start)
-    check_tensor("q", q, KERNEL_FLOATS)
-    return decode_ops.decode(*tensors, seq_start, resolve_scale(scale, q), window_size)
+    tensors, options = (
+        (q, k_cache, v_cache, g_cache, cache_seqlens, seq_start),
+        DecodeOptions(scale, window_size, backend),
+    )
+    key, call = find_call(forgetting_attn_decode, tensors, options)
+    if call is None:
+        check_decode(*tensors, options)
+        if not uses_triton(backend, q.device):
+            return reference.forgetting_attn_decode(*tensors[:5], scale, window_size=window_size, seq_start=seq_start)
+        check_tensor("q", q, KERNEL_FLOATS)
+        call = DECODE.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
+    return call(*tensors)[0]
 
 
 def pruned_share(
@@ -111,10 +123,14 @@ def pruned_share(
         float32 `[B, HQ]`, from 0 to 1.
     """
     q, k = autocast(q, k)
-    checks.check_attention(q, k, k, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
-    if not uses_triton(backend, q.device):
-        return reference.pruned_share(q, k, g, scale, window_size, cu_seqlens, seq_start=seq_start, prune_tol=prune_tol)
-    check_tensor("q", q, KERNEL_FLOATS)
-    return attention_pruned_share.pruned_share(
-        q, k, g, cu_seqlens, seq_start, resolve_scale(scale, q), window_size, prune_tol
-    )
+    tensors, options = (q, k, g, cu_seqlens, seq_start), Options(scale, window_size, prune_tol, backend)
+    key, call = find_call(pruned_share, tensors, options)
+    if call is None:
+        check_attention(q, k, k, g, cu_seqlens, seq_start, options)
+        if not uses_triton(backend, q.device):
+            return reference.pruned_share(
+                q, k, g, scale, window_size, cu_seqlens, seq_start=seq_start, prune_tol=prune_tol
+            )
+        check_tensor("q", q, KERNEL_FLOATS)
+        call = PRUNED_SHARE.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
+    return call(*tensors)[0]

@@ -5,9 +5,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ._attention import checks
+from ._attention.checks import check_attention
+from ._attention.ops import Options
 from ._attention.reference_pruning import count_tiles
 from ._common.attention.heads import autocast, resolve_scale, without_autocast
+from ._decode.checks import check_decode
+from ._decode.ops import Options as DecodeOptions
 
 __all__ = ["forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share"]
 
@@ -26,7 +29,7 @@ def parallel_forgetting_attn(
 ) -> Tensor:
     """See `parallel_forgetting_attn` in the package. This one skips nothing, which meets every `prune_tol`."""
     q, k, v = autocast(q, k, v)
-    checks.check_attention(q, k, v, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
+    check_attention(q, k, v, g, cu_seqlens, seq_start, Options(scale, window_size, prune_tol))
     keys = torch.arange(k.shape[1], device=q.device)
     queries = keys[k.shape[1] - q.shape[1] :]
     first_key = torch.zeros_like(queries)
@@ -56,7 +59,7 @@ def forgetting_attn_decode(
 ) -> Tensor:
     """See `forgetting_attn_decode` in the package."""
     q, k_cache, v_cache = autocast(q, k_cache, v_cache)
-    checks.check_decode(q, k_cache, v_cache, g_cache, cache_seqlens, scale, window_size, seq_start)
+    check_decode(q, k_cache, v_cache, g_cache, cache_seqlens, seq_start, DecodeOptions(scale, window_size))
     capacity = k_cache.shape[1]
     keys = torch.arange(capacity, device=q.device)
     stop = cache_seqlens.clamp(0, capacity)[:, None]
@@ -82,7 +85,7 @@ def pruned_share(
 ) -> Tensor:
     """See `pruned_share` in the package. This one reads `cu_seqlens` and `seq_start` on the host."""
     q, k = autocast(q, k)
-    checks.check_attention(q, k, k, g, scale, window_size, cu_seqlens, seq_start, prune_tol)
+    check_attention(q, k, k, g, cu_seqlens, seq_start, Options(scale, window_size, prune_tol))
     (batch, queries, heads, _), keys = q.shape, k.shape[1]
     skipped, visible = q.new_zeros((2, batch, heads), dtype=torch.float32)
     if q.numel() == 0:

@@ -5,11 +5,12 @@ from typing import Literal, overload
 from torch import Tensor
 
 from . import reference
-from ._attention import checks, ops
+from ._attention import checks
+from ._attention.ops import FORWARD, Options
 from ._common.arguments import KERNEL_FLOATS, check_tensor
 from ._common.attention.heads import autocast, resolve_scale
 from ._common.dispatch import Backend, uses_triton
-from ._common.launch_cache import SHORTCUTS, shortcut_key
+from ._common.launch_cache import find_call
 
 
 @overload
@@ -72,17 +73,16 @@ def padded_attention(
         `-inf`. Hidden tokens have no effect even if they hold NaN, and get zero gradients. Gradients flow from both
         results to q, k and v.
     """
-    key = shortcut_key((q, k, v, key_mask, query_mask), (causal, scale, return_lse, backend))
-    if key is not None and (shortcut := SHORTCUTS.get(key)):
-        out, lse = shortcut(q, k, v, key_mask, query_mask)
-        return (out, lse) if return_lse else out
-
     q, k, v = autocast(q, k, v)
-    key_mask = checks.checked_key_mask(q, k, v, key_mask, query_mask, causal, scale, return_lse)
-    if not uses_triton(backend, q.device):
-        return reference.padded_attention(
-            q, k, v, key_mask, query_mask=query_mask, causal=causal, scale=scale, return_lse=return_lse
-        )
-    check_tensor("q", q, KERNEL_FLOATS)
-    out, lse = ops.attend(q, k, v, key_mask, query_mask, causal, resolve_scale(scale, q), key)
-    return (out, lse) if return_lse else out
+    tensors, options = (q, k, v, key_mask, query_mask), Options(causal, scale, return_lse, backend)
+    key, call = find_call(padded_attention, tensors, options)
+    if call is None:
+        checks.check_attention(*tensors, options)
+        if not uses_triton(backend, q.device):
+            return reference.padded_attention(
+                q, k, v, key_mask, query_mask=query_mask, causal=causal, scale=scale, return_lse=return_lse
+            )
+        check_tensor("q", q, KERNEL_FLOATS)
+        call = FORWARD.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
+    results = call(*tensors)
+    return results if return_lse else results[0]

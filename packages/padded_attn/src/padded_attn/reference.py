@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ._attention import checks
+from ._attention.ops import Options
 from ._common.attention.heads import autocast, resolve_scale, without_autocast
 
 __all__ = ["padded_attention"]
@@ -22,7 +23,8 @@ def padded_attention(
 ) -> Tensor | tuple[Tensor, Tensor]:
     """See `padded_attention` in the package."""
     q, k, v = autocast(q, k, v)
-    key_mask = checks.checked_key_mask(q, k, v, key_mask, query_mask, causal, scale, return_lse)
+    checks.check_attention(q, k, v, key_mask, query_mask, Options(causal, scale, return_lse))
+    key_mask = None if key_mask is None else key_mask.flatten(1)
     queries, keys = q.shape[1], k.shape[1]
     visible = torch.ones(1, queries, keys, dtype=torch.bool, device=q.device)
     if causal:

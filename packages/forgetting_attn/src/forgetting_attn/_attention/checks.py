@@ -4,26 +4,19 @@ from torch import Tensor
 
 from .._common.arguments import FLOATS, INDICES, check_int, check_number, check_shape, check_tensor
 from .._common.attention.heads import check_heads
+from .ops import Options
 
 
 def check_attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    scale: float | None,
-    window_size: int | None,
-    cu_seqlens: Tensor | None,
-    seq_start: Tensor | None,
-    prune_tol: float,
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, cu_seqlens: Tensor | None, seq_start: Tensor | None, options: Options
 ) -> None:
-    _check_gated_heads(q, k, v, g, scale, window_size, seq_start)
+    check_gated_heads(q, k, v, g, options.scale, options.window_size, seq_start)
     batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
     if queries > keys:
         raise ValueError(f"q must have at most as many tokens as k's {keys}, got {queries}")
-    check_number("prune_tol", prune_tol)
-    if not 0 <= prune_tol < 1:
-        raise ValueError(f"prune_tol must be at least 0 and below 1, got {prune_tol}")
+    check_number("prune_tol", options.prune_tol)
+    if not 0 <= options.prune_tol < 1:
+        raise ValueError(f"prune_tol must be at least 0 and below 1, got {options.prune_tol}")
     if cu_seqlens is None:
         return
     check_tensor("cu_seqlens", cu_seqlens, INDICES, q.device)
@@ -35,33 +28,7 @@ def check_attention(
         raise ValueError("seq_start must be None when cu_seqlens is given; start cu_seqlens at the first real token")
 
 
-def check_decode(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
-    g_cache: Tensor,
-    cache_seqlens: Tensor,
-    scale: float | None,
-    window_size: int | None,
-    seq_start: Tensor | None,
-) -> None:
-    # The caches are checked under their own names first. The common checks would call them k, v and g.
-    check_tensor("q", q, FLOATS)
-    check_shape("q", q, "B, 1, HQ, K", (None, 1, None, None))
-    batch, _, heads, key_size = q.shape
-    check_tensor("k_cache", k_cache, (q.dtype,), q.device)
-    check_shape("k_cache", k_cache, "B, Tmax, H, K", (batch, None, None, key_size))
-    _, capacity, key_heads, _ = k_cache.shape
-    check_tensor("v_cache", v_cache, (q.dtype,), q.device)
-    check_shape("v_cache", v_cache, "B, Tmax, H, V", (batch, capacity, key_heads, None))
-    check_tensor("g_cache", g_cache, FLOATS, q.device)
-    check_shape("g_cache", g_cache, "B, Tmax, HQ", (batch, capacity, heads))
-    check_tensor("cache_seqlens", cache_seqlens, INDICES, q.device)
-    check_shape("cache_seqlens", cache_seqlens, "B", (batch,))
-    _check_gated_heads(q, k_cache, v_cache, g_cache, scale, window_size, seq_start)
-
-
-def _check_gated_heads(
+def check_gated_heads(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, scale: float | None, window_size: int | None, seq_start: Tensor | None
 ) -> None:
     check_heads(q, k, v, scale)

@@ -1,114 +1,150 @@
-"""Grids and launches of the forward pass."""
+"""The launches of both passes."""
 
-import math
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from .._common.attention import pipelines
-from .._common.attention.pipelines import FORWARD_OPTIONS, Pipeline
-from .._common.attention.views import ceil_div, descriptors, heads_per_wave, make_spec, view
-from .._common.device import on_device
-from . import tuning, workspace
-from .kernels.blocks import SUMMARY_FIELDS
-from .kernels.forward import forward_kernel
-from .kernels.gates import sum_gates_kernel
-from .kernels.prune import bound_logits_kernel, prune_kernel
-from .problem import GATE_HEADS, Problem, describe, launch_options, query_blocks
-from .workspace import BLOCK
+from .._common.attention.config import Pipeline, describe
+from .._common.attention.launch import launch_attention, vectorizable, with_length
+from .._common.attention.logits import LogitOptions
+from .._common.attention.schedule import MARKS
+from .._common.interpreter import check_interpreter
+from .._common.recorder import Recorder
+from .._common.sizes import ceil_div
+from . import tuning
+from .kernels.blocks import ROW_FIELDS, Sizes
+from .kernels.gates import grad_gates_kernel
+from .launch_plan import GATE_HEADS, as_gates, kernel_sizes, make_plan
+from .ops import Options
+from .workspace import BLOCK, sums_and_plan_shapes
 
 
 def forward(
+    recorder: Recorder,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     cu_seqlens: Tensor | None,
     seq_start: Tensor | None,
-    scale: float,
-    window_size: int | None,
-    prune_tol: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    out, sums, plan = workspace.allocate(q, v, cu_seqlens, seq_start)
-    if out.numel() == 0:
-        return out, sums, plan
-    problem = describe(q, k, plan, scale, window_size)
-    row = tuning.select_forward(pipelines.shape_of(q, k, v))
-    blocks = query_blocks(problem)
-    arguments = (sums, plan, *problem, heads_per_wave(k, v) * problem.group)
-    with on_device(q.device):
-        prepare(q, k, g, cu_seqlens, seq_start, sums, plan, problem, prune_tol)
-        if isinstance(row, Pipeline):
-            from .kernels.forward_sm90 import forward_kernel_sm90
-
-            tensors = (*pipelines.resident_descriptors(q), *pipelines.streamed_descriptors(row.step, k, v), view(out))
-            schedule, spec = pipelines.new_schedule(q, blocks), make_spec(BLOCK, row.step, k, v, out)
-            for setup in pipelines.forward_setups(row, q.dtype, gated=True):
-                kernel = forward_kernel_sm90[pipelines.grid(q, blocks)]
-                kernel(*tensors, schedule, *arguments, spec, setup, **FORWARD_OPTIONS)
-        else:
-            forward_kernel[(blocks * (BLOCK // row.queries),)](
-                *map(view, (q, k, v, out)),
-                *descriptors(row.tma, row.keys, k, v),
-                *arguments,
-                make_spec(row.queries, row.keys, k, v, q, out),
-                row.optimistic and q.dtype == torch.bfloat16,
-                **launch_options(row),
-            )
-    return out, sums, plan
-
-
-def prepare(
-    q: Tensor,
-    k: Tensor,
-    g: Tensor,
-    cu_seqlens: Tensor | None,
-    seq_start: Tensor | None,
+    out: Tensor,
     sums: Tensor,
     plan: Tensor,
-    problem: Problem,
-    prune_tol: float,
+    options: Options,
+) -> Tensor | None:
+    check_interpreter("parallel_forgetting_attn", q.dtype)
+    if out.numel() == 0:
+        return None
+    recorder.expect(partial(_other_lengths, q, k, v, g, cu_seqlens, seq_start, options))
+    problem = describe(recorder.device, q, k, v)
+    sizes = kernel_sizes(problem, plan, options)
+    schedule = make_plan(recorder, q, k, g, cu_seqlens, seq_start, sums, plan, options)
+    _launcher(recorder, sizes, sums, plan, schedule, options)(
+        "forward",
+        problem,
+        tuning.select_forward(problem),
+        resident=(q,),
+        streamed=(k, v),
+        others=(out,),
+        resident_tokens=_query_tokens(sizes),
+    )
+    return schedule
+
+
+def backward(
+    recorder: Recorder,
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    out: Tensor,
+    sums: Tensor,
+    plan: Tensor,
+    schedule: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    dg: Tensor,
+    options: Options,
 ) -> None:
-    """Fill in the gate sums and the plan."""
-    batch, keys, heads = g.shape
-    # With two blocks there is too little to skip, and with a narrow window it is skipped already.
-    prunes = prune_tol > 0 and problem.window > 2 * BLOCK
-    summary = sums.new_empty((problem.batch_heads, SUMMARY_FIELDS.value, problem.slots)) if prunes else None
-    if cu_seqlens is not None:
-        boundaries, boundary_strides, count = cu_seqlens, (0, cu_seqlens.stride(0)), cu_seqlens.shape[0]
-    elif seq_start is not None:
-        boundaries, boundary_strides, count = seq_start, (seq_start.stride(0), 0), 1
-    else:
-        boundaries, boundary_strides, count = None, (0, 0), 0
-    sum_gates_kernel[(batch * problem.slots * ceil_div(heads, GATE_HEADS),)](
-        (g, g.stride()),
-        boundaries,
-        boundary_strides,
-        sums,
-        plan,
-        summary,
-        count,
-        keys,
-        heads,
-        problem.slots,
-        PACKED=cu_seqlens is not None,
+    if out.numel() == 0:
+        for gradient in (dk, dv, dg):
+            recorder.run(Tensor.zero_, gradient)
+        return
+    # The forward pass made three of these, but a saved-tensor hook may hand them back in another layout.
+    (out, sums, plan), grad_out = map(recorder.contiguous, (out, sums, plan)), vectorizable(recorder, grad_out)
+    problem = describe(recorder.device, q, k, v, grad_out)
+    sizes = kernel_sizes(problem, plan, options)
+    dq_row, dkdv_row = tuning.select_backward_dq(problem), tuning.select_backward_dkdv(problem)
+    if schedule is None and Pipeline in (type(dq_row), type(dkdv_row)):
+        schedule = recorder.empty((MARKS.value,), torch.int32)
+        recorder.run(Tensor.zero_, schedule)
+
+    row_data = recorder.empty((sizes.batch_heads, ROW_FIELDS.value, sizes.slots * BLOCK), torch.float32)
+    tiles_per_block = 2 if isinstance(dkdv_row, Pipeline) else BLOCK // dkdv_row.block_keys
+    tile_balance = recorder.empty((sizes.batch_heads, sizes.slots, tiles_per_block), torch.float32)
+    launch = partial(_launcher(recorder, sizes, sums, plan, schedule, options), all_rows=row_data)
+    launch(
+        "backward_dq",
+        problem,
+        dq_row,
+        resident=(q, grad_out),
+        streamed=(k, v),
+        others=(out, dq),
+        resident_tokens=_query_tokens(sizes),
+    )
+    launch(
+        "backward_dkdv",
+        problem,
+        dkdv_row,
+        resident=(k, v),
+        streamed=(q, grad_out),
+        others=(dk, dv),
+        resident_tokens=sizes.slots * BLOCK,
+        tile_balance=tile_balance,
+    )
+    recorder.launch(
+        grad_gates_kernel,
+        problem.batch * sizes.slots * ceil_div(sizes.heads, GATE_HEADS),
+        *(as_gates(g), as_gates(dg), plan, row_data, tile_balance, sizes.heads, sizes.slots),
+        TILES_PER_BLOCK=tiles_per_block,
         BLOCK_HEADS=GATE_HEADS,
         enable_fp_fusion=False,
     )
-    if prunes:
-        grid = (problem.batch_heads * problem.slots,)
-        log_tol = math.log2(prune_tol)
-        spec = make_spec(BLOCK, BLOCK, k, k, q)
-        bound_logits_kernel[grid](
-            view(q),
-            view(k),
-            sums,
-            plan,
-            summary,
-            *problem,
-            log_tol,
-            SPEC=spec,
-            num_warps=max(4, spec.key_width // 16),
-            enable_fp_fusion=True,
+
+
+def _launcher(
+    recorder: Recorder, sizes: Sizes, sums: Tensor, plan: Tensor, schedule: Tensor | None, options: Options
+) -> partial[None]:
+    """`launch_attention`, with the arguments that all three kernels take."""
+    arguments = {"all_sums": sums, "plan": plan, "logit_options": LogitOptions(float(options.scale)), **sizes._asdict()}
+    return partial(launch_attention, recorder, __package__, schedule=schedule, gated=True, **arguments)
+
+
+def _query_tokens(sizes: Sizes) -> int:
+    """Those of the slots from the first query's on."""
+    return (sizes.slots - sizes.first_query // BLOCK) * BLOCK
+
+
+def _other_lengths(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    cu_seqlens: Tensor | None,
+    seq_start: Tensor | None,
+    options: Options,
+    recorder: Recorder,
+) -> None:
+    for length in tuning.TYPICAL_LENGTHS:
+        q, k, v, g = (with_length(x, length) for x in (q, k, v, g))
+        out = recorder.empty((*q.shape[:3], v.shape[3]), q.dtype)
+        sums, plan = map(
+            recorder.empty, sums_and_plan_shapes(q, k, cu_seqlens, seq_start), (torch.float32, torch.int32)
         )
-        prune_kernel[grid](plan, summary, problem.slots, problem.window, log_tol, num_warps=1, enable_fp_fusion=True)
+        schedule = forward(recorder, q, k, v, g, cu_seqlens, seq_start, out, sums, plan, options)
+        if recorder.for_autograd:
+            dq, dk, dv, dg = (recorder.empty(x.shape, x.dtype) for x in (q, k, v, g))
+            backward(recorder, out, q, k, v, g, out, sums, plan, schedule, dq, dk, dv, dg, options)

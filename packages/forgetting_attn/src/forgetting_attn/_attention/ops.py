@@ -1,103 +1,69 @@
-"""Connects the launchers to autograd and `torch.compile`. Triton is imported at the first launch."""
+"""The operators of both passes, and the one that counts what pruning skips."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._common.dispatch import OP_NAMESPACE, is_traced, needs_grad
+from .._common.dispatch import Backend
 from .._common.interpreter import check_interpreter
-from .._common.transforms import refuse_backward, register_backward
-from . import workspace
+from .._common.launch_cache import Tensors
+from .._common.operators import Backward, Operator, Refused
+from .workspace import sums_and_plan_shapes
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    cu_seqlens: Tensor | None,
-    seq_start: Tensor | None,
-    scale: float,
-    window_size: int | None,
-    prune_tol: float,
-) -> Tensor:
-    arguments = (q, k, v, g, cu_seqlens, seq_start, scale, window_size, prune_tol)
-    if is_traced(*arguments):
-        return _forward_op(*arguments)[0]
-    if needs_grad(q, k, v, g):
-        return _Attend.apply(*arguments)
-    return _forward(*arguments)[0]
+class Options(NamedTuple):
+    scale: Any
+    """A launcher gets a number. The public function may have been given `None`."""
+    window_size: int | None
+    prune_tol: float = 0.0
+    """The backward pass needs none, since it follows the plan."""
+    backend: Backend = None
 
 
-def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    cu_seqlens: Tensor | None,
-    seq_start: Tensor | None,
-    scale: float,
-    window_size: int | None,
-    prune_tol: float,
+def _empty_results(
+    q: Tensor, k: Tensor, v: Tensor, _g: Tensor, cu_seqlens: Tensor | None, seq_start: Tensor | None, _: Options
 ) -> tuple[Tensor, Tensor, Tensor]:
-    from . import launch
-
-    check_interpreter("parallel_forgetting_attn", q.dtype)
-    return launch.forward(q, k, v, g, cu_seqlens, seq_start, float(scale), window_size, prune_tol)
-
-
-def _gradients(
-    grad_out: Tensor,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    out: Tensor,
-    sums: Tensor,
-    plan: Tensor,
-    scale: float,
-    window_size: int | None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    from . import launch_backward
-
-    return launch_backward.backward(grad_out, q, k, v, g, out, sums, plan, float(scale), window_size)
+    sums, plan = sums_and_plan_shapes(q, k, cu_seqlens, seq_start)
+    out = q.new_empty((*q.shape[:3], v.shape[3]))
+    return out, q.new_empty(sums, dtype=torch.float32), q.new_empty(plan, dtype=torch.int32)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    q, k, v, g, _, _, ctx.scale, ctx.window_size, _ = inputs
+def _save(ctx: Any, tensors: Tensors, outputs: Tensors) -> None:
     if ctx.needs_input_grad[3]:
-        check_interpreter("parallel_forgetting_attn", g.dtype)
-    ctx.save_for_backward(q, k, v, g, *output)
+        check_interpreter("parallel_forgetting_attn", tensors[3].dtype)
+    ctx.save_for_backward(*tensors[:4], *outputs)
 
 
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    _save(ctx, inputs, output)
-    ctx.mark_non_differentiable(output[1])
+def _differentiate(ctx: Any, grad_out: Tensor) -> tuple[Tensor, ...]:
+    return BACKWARD((grad_out, *ctx.saved_tensors, ctx.workspace), ctx.options)
 
 
-def _backward(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    # Under `create_graph`, the operator makes a second derivative fail instead of going missing.
-    gradients: Any = _gradients_op if is_traced(grad_out, *saved) or torch.is_grad_enabled() else _gradients
-    return *gradients(grad_out, *saved, ctx.scale, ctx.window_size), None, None, None, None, None
-
-
-class _Attend(torch.autograd.Function):
-    """The eager path, which costs the host far less than the operator does."""
-
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output[0]
-
-    backward = staticmethod(_backward)
-
-
-_forward_op = torch.library.custom_op(f"{OP_NAMESPACE}::forward", _forward, mutates_args=())
-_forward_op.register_fake(lambda q, k, v, g, cu_seqlens, seq_start, *_: workspace.allocate(q, v, cu_seqlens, seq_start))
-register_backward(_forward_op, "parallel_forgetting_attn", _backward, _save_for_operator)
-_gradients_op = torch.library.custom_op(f"{OP_NAMESPACE}::gradients", _gradients, mutates_args=())
-_gradients_op.register_fake(lambda grad_out, q, k, v, g, *_: workspace.allocate_grads(q, k, v, g))
-refuse_backward(_gradients_op, "parallel_forgetting_attn", "second derivative")
+FORWARD = Operator(
+    "forward(Tensor q, Tensor k, Tensor v, Tensor g, Tensor? cu_seqlens, Tensor? seq_start, float scale,"
+    " SymInt? window_size, float prune_tol) -> (Tensor, Tensor, Tensor)",
+    function="parallel_forgetting_attn",
+    options=Options,
+    outputs=_empty_results,
+    launcher=f"{__package__}.launch:forward",
+    gradient=Backward(_save, _differentiate, results=1),
+)
+BACKWARD = Operator(
+    "gradients(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor g, Tensor out, Tensor sums, Tensor plan,"
+    " float scale, SymInt? window_size) -> (Tensor, Tensor, Tensor, Tensor)",
+    function="parallel_forgetting_attn",
+    options=Options,
+    not_in_schema=["prune_tol"],
+    outputs=lambda _grad_out, q, k, v, g, *_: tuple([x.new_empty(x.shape) for x in (q, k, v, g)]),
+    launcher=f"{__package__}.launch:backward",
+    gradient=Refused("second derivative"),
+    takes_workspace=True,
+)
+PRUNED_SHARE = Operator(
+    "pruned_share(Tensor q, Tensor k, Tensor g, Tensor? cu_seqlens, Tensor? seq_start, float scale,"
+    " SymInt? window_size, float prune_tol) -> Tensor",
+    function="pruned_share",
+    options=Options,
+    outputs=lambda q, *_: (q.new_empty((q.shape[0], q.shape[2]), dtype=torch.float32),),
+    launcher=f"{__package__}.launch_plan:pruned_share",
+)

@@ -1,4 +1,4 @@
-"""The pruning rule of `_kernels/prune.py` for one sequence, in float64 and natural logarithms."""
+"""The pruning rule of `kernels/prune.py` for one sequence, in float64 and natural logarithms."""
 
 import math
 
@@ -18,8 +18,8 @@ def count_tiles(q: Tensor, k: Tensor, g: Tensor, window: int, prune_tol: float) 
     visible = has_queries[:, None] & (distance >= 0) & ((distance - 1) * BLOCK + 1 < window)
     kept = visible.expand(len(q), -1, -1)
     if prune_tol > 0 and window > 2 * BLOCK:
-        in_reach = (distance >= 0) & (distance <= math.ceil(window / BLOCK))
-        needed = in_reach & ~_is_negligible(q, k, g, distance, prune_tol)
+        in_window = (distance >= 0) & (distance <= math.ceil(window / BLOCK))
+        needed = in_window & ~_is_negligible(q, k, g, distance, prune_tol)
         # A tile is also kept if a later query block needs it or an earlier key block.
         kept = kept & (needed.cumsum(2).flip(1).cumsum(1).flip(1) > 0)
     return visible.sum() - kept.sum((1, 2)), visible.sum()

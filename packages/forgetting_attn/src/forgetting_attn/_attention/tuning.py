@@ -1,68 +1,71 @@
 """Tile tables, measured with `benchmarks/tune.py`. Tile sizes must divide the workspace's block of 128 tokens."""
 
-from typing import NamedTuple
-
 import torch
 
-from .._common.attention.pipelines import Pipeline, Shape
-
-
-class Tiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    tma: bool = False
-    optimistic: bool = False
-    """Forward pass in bf16 only: try the softmax without a running maximum first."""
-
+from .._common.attention.config import Pipeline, Problem, Tiles
 
 PIPELINED_FORWARD = {
-    64: Pipeline(128, 4, 4, in_registers=True, optimistic=True),
-    128: Pipeline(128, 2, 3, optimistic=True),
-    256: Pipeline(64, 2, 2, optimistic=True),
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, in_registers=True, optimistic=True),
+    128: Pipeline(block_streamed=128, first_stages=2, second_stages=3, optimistic=True),
+    256: Pipeline(block_streamed=64, first_stages=2, second_stages=2, optimistic=True),
 }
-PIPELINED_GRAD_QUERIES = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(64, 4, 4, 1, 240, in_registers=True)}
-PIPELINED_GRAD_KEYS = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(64, 4, 4, 1, 240)}
+PIPELINED_BACKWARD_DQ = {
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, registers=240, in_registers=True),
+}
+PIPELINED_BACKWARD_DKDV = {
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, registers=240),
+}
 # Below this many queries, a pipeline has no time to earn its set-up.
 SHORTEST_PIPELINED = 256
+# Between them, these select every kernel that some length selects. A first call compiles for them all.
+TYPICAL_LENGTHS = (128, 1024)
 
 HOPPER_FORWARD = {
-    64: Tiles(128, 64, 4, 3, tma=True, optimistic=True),
-    128: Tiles(128, 128, 8, 3, tma=True, optimistic=True),
-    256: Tiles(128, 64, 8, 2, tma=True, optimistic=True),
+    64: Tiles(block_queries=128, block_keys=64, warps=4, stages=3, tma=True, optimistic=True),
+    128: Tiles(block_queries=128, block_keys=128, warps=8, stages=3, tma=True, optimistic=True),
+    256: Tiles(block_queries=128, block_keys=64, warps=8, stages=2, tma=True, optimistic=True),
 }
-HOPPER_GRAD_QUERIES = {
-    64: Tiles(64, 64, 4, 3, tma=True),
-    128: Tiles(64, 64, 4, 2, tma=True),
-    256: Tiles(128, 32, 8, 2, tma=True),
+HOPPER_BACKWARD_DQ = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=3, tma=True),
+    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
+    256: Tiles(block_queries=128, block_keys=32, warps=8, stages=2, tma=True),
 }
-HOPPER_GRAD_KEYS = {
-    64: Tiles(64, 64, 4, 2, tma=True),
-    128: Tiles(64, 64, 4, 2, tma=True),
-    256: Tiles(64, 64, 8, 2, tma=True),
+HOPPER_BACKWARD_DKDV = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
+    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
+    256: Tiles(block_queries=64, block_keys=64, warps=8, stages=2, tma=True),
 }
 # For all three kernels on any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
-PORTABLE = {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
+PORTABLE = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
+    128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    256: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+}
 # Exact float32 products do not run on the tensor cores, and larger tiles spill.
-FLOAT32 = {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 32, 8, 1), 256: Tiles(16, 16, 8, 1)}
+FLOAT32 = {
+    64: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+    128: Tiles(block_queries=32, block_keys=32, warps=8, stages=1),
+    256: Tiles(block_queries=16, block_keys=16, warps=8, stages=1),
+}
 
 
-def select_forward(shape: Shape) -> Tiles | Pipeline:
-    return _select(PIPELINED_FORWARD, HOPPER_FORWARD, shape)
+def select_forward(problem: Problem) -> Tiles | Pipeline:
+    return _select(PIPELINED_FORWARD, HOPPER_FORWARD, problem)
 
 
-def select_grad_queries(shape: Shape) -> Tiles | Pipeline:
-    return _select(PIPELINED_GRAD_QUERIES, HOPPER_GRAD_QUERIES, shape)
+def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
+    return _select(PIPELINED_BACKWARD_DQ, HOPPER_BACKWARD_DQ, problem)
 
 
-def select_grad_keys(shape: Shape) -> Tiles | Pipeline:
-    return _select(PIPELINED_GRAD_KEYS, HOPPER_GRAD_KEYS, shape)
+def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
+    return _select(PIPELINED_BACKWARD_DKDV, HOPPER_BACKWARD_DKDV, problem)
 
 
-def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], shape: Shape) -> Tiles | Pipeline:
-    if shape.dtype == torch.float32:
-        return FLOAT32[shape.width]
-    if shape.can_pipeline and shape.width in pipelined and shape.queries >= SHORTEST_PIPELINED:
-        return pipelined[shape.width]
-    return (hopper if shape.device.is_hopper else PORTABLE)[shape.width]
+def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], problem: Problem) -> Tiles | Pipeline:
+    if problem.dtype == torch.float32:
+        return FLOAT32[problem.width]
+    if problem.can_pipeline and problem.width in pipelined and problem.queries >= SHORTEST_PIPELINED:
+        return pipelined[problem.width]
+    return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]

@@ -15,12 +15,16 @@ from .device import on_device
 from .interpreter import is_interpreted
 from .recorder import Launch, Recorder, TorchStep
 
-_Fill: TypeAlias = Callable[[Sequence[Any]], Any]
-"""Gives an argument's value in one call, from that call's buffers or from their addresses."""
+_Places: TypeAlias = tuple[tuple[Any, ...], ...]
+"""Where a tuple of arguments holds tensors. Each entry is (index, buffer, byte offset, the places within a tuple).
+
+They are plain tuples of integers, which the garbage collector stops visiting. A job with new lengths makes thousands.
+"""
 _Bound: TypeAlias = tuple[Callable[..., object], tuple[Any, ...] | None]
 """A function and its arguments. Without arguments, it takes the call's buffers."""
 
 _MOST_BOUND_CALLS = 4096
+_CONSTANTS = frozenset((int, float, bool, str, type(None)))
 
 
 class PreparedCall:
@@ -35,16 +39,16 @@ class PreparedCall:
         self._allocators = [
             _nothing if like is None else internals.allocator(like, device) for like in recorder.buffers[arguments:]
         ]
+        self._steps: Sequence[_KernelStep | _TorchStep]
         if is_interpreted():
-            self._steps = [_on_tensors(recorder, _interpreted(step)) for step in recorder.steps]
-        else:
-            from .compiling import compile_launches
+            self._steps = [_TorchStep(recorder, _interpreted(step)) for step in recorder.steps]
+            return
+        from .compiling import compile_launches
 
+        with on_device(device):
             kernels = iter(compile_launches(recorder, device))
             self._steps = [
-                _on_addresses(recorder, step, next(kernels), device)
-                if isinstance(step, Launch)
-                else _on_tensors(recorder, step)
+                _KernelStep(recorder, step, next(kernels)) if isinstance(step, Launch) else _TorchStep(recorder, step)
                 for step in recorder.steps
             ]
 
@@ -68,34 +72,30 @@ class PreparedCall:
 def _bound_steps(call: PreparedCall, stream: int | None, *addresses: int) -> list[_Bound]:
     """A loop gets the same addresses again from PyTorch's allocator, and then even its TMA descriptors are ready."""
     with on_device(call._device):
-        return [bind(stream, addresses) for bind in call._steps]
+        return [step.bind(stream, addresses) for step in call._steps]
 
 
-def _on_addresses(recorder: Recorder, launch: Launch, kernel: Any, device: torch.device) -> Callable[..., _Bound]:
-    def address(view: Tensor) -> _Fill:
-        number, offset = recorder.locate(view)
-        return lambda addresses: addresses[number] + offset
+class _KernelStep:
+    def __init__(self, recorder: Recorder, launch: Launch, kernel: Any) -> None:
+        self._kernel, self._grid, self._direct = kernel, launch.grid, internals.direct_binder(kernel)
+        self._arguments, self._places = launch.arguments, _places(recorder, launch.arguments)
 
-    fill: Any = _filler(launch.arguments, address)
-    with on_device(device):
-        public, direct, grid = kernel[launch.grid], internals.direct_binder(kernel), launch.grid
-
-    def bind(stream: int | None, addresses: Sequence[int]) -> _Bound:
-        return (public, fill(addresses)) if stream is None or direct is None else direct(grid, stream, fill(addresses))
-
-    return bind
+    def bind(self, stream: int | None, addresses: Sequence[int]) -> _Bound:
+        arguments = _filled(self._arguments, self._places, addresses, _address)
+        if stream is None or self._direct is None:
+            return self._kernel[self._grid], arguments
+        return self._direct(self._grid, stream, arguments)
 
 
-def _on_tensors(recorder: Recorder, step: TorchStep) -> Callable[..., _Bound]:
-    def tensor(view: Tensor) -> _Fill:
-        number, offset = recorder.locate(view)
-        if view is recorder.buffers[number]:
-            return lambda buffers: buffers[number].detach()
-        return lambda buffers: _viewed_as(view, buffers[number], offset)
+class _TorchStep:
+    def __init__(self, recorder: Recorder, step: TorchStep) -> None:
+        self._step, self._places = step, _places(recorder, step.arguments)
 
-    fill: Any = _filler(step.arguments, tensor)
-    bound = (lambda buffers: step.function(*fill(buffers)), None)
-    return lambda *_: bound
+    def bind(self, *_: object) -> _Bound:
+        return self._run, None
+
+    def _run(self, buffers: Sequence[Tensor]) -> None:
+        self._step.function(*_filled(self._step.arguments, self._places, buffers, _view))
 
 
 def _interpreted(step: Launch | TorchStep) -> TorchStep:
@@ -104,33 +104,48 @@ def _interpreted(step: Launch | TorchStep) -> TorchStep:
     return TorchStep(functools.partial(step.kernel[step.grid], **step.options), step.arguments)
 
 
-def _viewed_as(view: Tensor, buffer: Tensor, offset: int) -> Tensor:
-    start = (int(buffer.storage_offset()) * buffer.itemsize + offset) // view.itemsize
-    return buffer.new_empty(0, dtype=view.dtype).set_(buffer.untyped_storage(), start, view.shape, view.stride())
+def _places(recorder: Recorder, arguments: tuple[Any, ...]) -> _Places:
+    places: list[tuple[Any, ...]] = []
+    for index, argument in enumerate(arguments):
+        if type(argument) in _CONSTANTS:
+            continue
+        if isinstance(argument, tuple):
+            if inner := _places(recorder, argument):
+                places.append((index, None, None, inner))
+        elif type(tensor := getattr(argument, "base", argument)) is Tensor:  # A TMA descriptor has a base.
+            places.append((index, *recorder.locate(tensor), None))
+    return tuple(places)
 
 
-def _filler(argument: Any, of_tensor: Callable[[Tensor], _Fill]) -> _Fill | None:
-    """`None` for an argument that holds no tensor, and so is the same in every call."""
-    if type(argument) is Tensor:
-        return of_tensor(argument)
-    if hasattr(argument, "block_shape"):
-        return functools.partial(_rebased, argument, of_tensor(argument.base))
-    if not isinstance(argument, tuple):
-        return None
-    fills = [(index, fill) for index, item in enumerate(argument) if (fill := _filler(item, of_tensor))]
-
-    def filled(sources: Sequence[Any]) -> tuple[Any, ...]:
-        items = list(argument)
-        for index, fill in fills:
-            items[index] = fill(sources)
-        return tuple.__new__(type(argument), items)
-
-    return filled if fills else None
+def _filled(
+    arguments: tuple[Any, ...], places: _Places, sources: Sequence[Any], real: Callable[[Tensor, Any, int], Any]
+) -> tuple[Any, ...]:
+    """`arguments`, with each stand-in replaced by `real(stand-in, its buffer's entry in sources, byte offset)`."""
+    items = list(arguments)
+    for index, number, offset, inner in places:
+        item = items[index]
+        if inner is not None:
+            items[index] = _filled(item, inner, sources, real)
+        elif type(item) is Tensor:
+            items[index] = real(item, sources[number], offset)
+        else:
+            items[index] = _rebased(item, real(item.base, sources[number], offset))
+    return tuple.__new__(type(arguments), items)
 
 
-def _rebased(descriptor: Any, fill: _Fill, sources: Sequence[Any]) -> Any:
+def _address(_stand_in: Tensor, start: int, offset: int) -> int:
+    return start + offset
+
+
+def _view(like: Tensor, buffer: Tensor, offset: int) -> Tensor:
+    start = (int(buffer.storage_offset()) * buffer.itemsize + offset) // like.itemsize
+    if like.dtype == buffer.dtype:
+        return buffer.detach().as_strided(like.shape, like.stride(), start)
+    return buffer.new_empty(0, dtype=like.dtype).set_(buffer.untyped_storage(), start, like.shape, like.stride())
+
+
+def _rebased(descriptor: Any, base: Tensor | int) -> Any:
     """A TMA descriptor of other memory. It skips the constructor's checks, which the layout has already passed."""
-    base = fill(sources)
     copy = object.__new__(type(descriptor))
     vars(copy).update(vars(descriptor), base=SimpleNamespace(data_ptr=base.__int__) if type(base) is int else base)
     return copy

@@ -1,13 +1,21 @@
-"""Grids and launches of the decoding kernels."""
+"""The launches of decoding."""
 
 import torch
 from torch import Tensor
 
-from .._common.attention.views import ceil_div, make_spec, padded_width, view
-from .._common.device import device_info, on_device
+from .._common.attention.config import describe, make_config
+from .._common.attention.launch import view
+from .._common.attention.logits import LogitOptions
+from .._common.attention.splits import STATISTICS, Partials
+from .._common.attention.tiles import View
+from .._common.interpreter import check_interpreter
+from .._common.recorder import Recorder
+from .._common.sizes import ceil_div, next_power_of_two
 from . import tuning
-from .kernels.schedule import COHORT
-from .kernels.split import STATISTICS, combine_kernel, split_kernel
+from .kernels.combine import combine_kernel
+from .kernels.decode import decode_kernel
+from .kernels.schedule import BLOCK_REQUESTS, Positions
+from .ops import Options
 
 _MOST_ROWS = 16
 """Query heads in one program. A larger group takes several programs, which share their keys through L2."""
@@ -16,54 +24,51 @@ _COMBINE_FEATURES = 64
 
 
 def decode(
+    recorder: Recorder,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     g: Tensor,
     cache_seqlens: Tensor,
     seq_start: Tensor | None,
-    scale: float,
-    window_size: int | None,
-) -> Tensor:
-    batch, _, heads, key_size = q.shape
-    _, capacity, key_heads, value_size = v.shape
-    out = q.new_empty((batch, 1, heads, value_size))
-    if out.numel() == 0 or capacity == 0:
-        return out.zero_()
-    device = device_info(q.device)
-    tiles = tuning.select_tiles(device, q.dtype, padded_width(max(key_size, value_size)))
-    group = heads // key_heads
-    rows = min(1 << (group - 1).bit_length(), _MOST_ROWS)
-    head_blocks = key_heads * ceil_div(group, rows)
-    window = capacity if window_size is None else min(window_size, capacity)
+    out: Tensor,
+    options: Options,
+) -> None:
+    check_interpreter("forgetting_attn_decode", q.dtype)
+    if out.numel() == 0 or k.shape[1] == 0:
+        recorder.run(Tensor.zero_, out)
+        return
+    problem = describe(recorder.device, q, k, v)
+    batch, heads, group, capacity = problem.batch, problem.heads, problem.group, problem.keys
+    tiles = tuning.select_tiles(problem.device, q.dtype, problem.width)
+    rows = min(next_power_of_two(group), _MOST_ROWS)
+    head_blocks = heads // group * ceil_div(group, rows)
+    window = min(options.window_size or capacity, capacity)
 
-    cohorts, cohort_size = ceil_div(batch, COHORT.value), min(batch, COHORT.value)
-    spare_slots = ceil_div(device.multiprocessors * tiles.programs_per_multiprocessor, head_blocks)
-    slots = min(spare_slots + cohort_size, cohort_size * ceil_div(window, tiles.shortest_split))
+    request_blocks, block_requests = ceil_div(batch, BLOCK_REQUESTS.value), min(batch, BLOCK_REQUESTS.value)
+    spare_slots = ceil_div(problem.device.multiprocessors * tiles.programs_per_multiprocessor, head_blocks)
+    slots = min(spare_slots + block_requests, block_requests * ceil_div(window, tiles.shortest_split))
 
     q_rows = q.transpose(1, 2)
-    spec = make_spec(rows, tiles.keys, k, v, q_rows)
+    config = make_config(problem, rows, tiles.block_keys, q_rows, k, v)
+    entries, width = request_blocks * heads * slots, config.value_width
     shared_arguments = (
-        q.new_empty((cohorts, heads, slots, spec.value_width), dtype=torch.float32),
-        q.new_empty((cohorts, heads, slots, STATISTICS.value), dtype=torch.float32),
-        (cache_seqlens, cache_seqlens.stride(0)),
-        None if seq_start is None else (seq_start, seq_start.stride(0)),
+        Partials(*[recorder.empty((entries, size), torch.float32) for size in (width, STATISTICS.value)]),
+        *[None if x is None else Positions(x, x.stride(0)) for x in (cache_seqlens, seq_start)],
         *(batch, capacity, window, spare_slots, tiles.shortest_split, slots, heads),
     )
-    features = min(spec.value_width, _COMBINE_FEATURES)
-    with on_device(q.device):
-        split_kernel[(cohorts * slots * head_blocks,)](
-            *map(view, (q_rows, k, v)),
-            (g, g.stride()),
-            *shared_arguments,
-            group,
-            scale,
-            spec,
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
-            enable_fp_fusion=True,
-        )
-        combine_kernel[(batch * heads, ceil_div(value_size, features))](
-            out, *shared_arguments, value_size, spec.value_width, _COMBINE_SPLITS, features, enable_fp_fusion=True
-        )
-    return out
+    recorder.launch(
+        decode_kernel,
+        request_blocks * slots * head_blocks,
+        *map(view, (q_rows, k, v)),
+        View(g, g.stride(0), g.stride(1), g.stride(2), 0),
+        *(*shared_arguments, group, LogitOptions(float(options.scale)), config),
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+        enable_fp_fusion=True,
+    )
+    features = min(width, _COMBINE_FEATURES)
+    grid, sizes = (batch * heads, ceil_div(problem.value_size, features)), (problem.value_size, width)
+    recorder.launch(
+        combine_kernel, grid, out, *shared_arguments, *sizes, _COMBINE_SPLITS, features, enable_fp_fusion=True
+    )

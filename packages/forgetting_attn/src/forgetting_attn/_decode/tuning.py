@@ -8,7 +8,7 @@ from .._common.device import DeviceInfo
 
 
 class DecodeTiles(NamedTuple):
-    keys: int
+    block_keys: int
     warps: int
     stages: int
     programs_per_multiprocessor: int = 16
@@ -18,13 +18,25 @@ class DecodeTiles(NamedTuple):
 
 
 # By the larger head size.
-HOPPER = {64: DecodeTiles(64, 2, 3), 128: DecodeTiles(64, 4, 3, 6), 256: DecodeTiles(32, 4, 3)}
+HOPPER = {
+    64: DecodeTiles(block_keys=64, warps=2, stages=3),
+    128: DecodeTiles(block_keys=64, warps=4, stages=3, programs_per_multiprocessor=6),
+    256: DecodeTiles(block_keys=32, warps=4, stages=3),
+}
 # These fit the 101,376 bytes of shared memory of a consumer card.
-PORTABLE = {64: DecodeTiles(64, 4, 3), 128: DecodeTiles(64, 4, 2), 256: DecodeTiles(32, 4, 2)}
+PORTABLE = {
+    64: DecodeTiles(block_keys=64, warps=4, stages=3),
+    128: DecodeTiles(block_keys=64, warps=4, stages=2),
+    256: DecodeTiles(block_keys=32, warps=4, stages=2),
+}
 # Exact float32 products do not run on the tensor cores, and larger tiles spill.
-FLOAT32 = {64: DecodeTiles(32, 4, 2), 128: DecodeTiles(32, 8, 2), 256: DecodeTiles(16, 8, 2)}
+FLOAT32 = {
+    64: DecodeTiles(block_keys=32, warps=4, stages=2),
+    128: DecodeTiles(block_keys=32, warps=8, stages=2),
+    256: DecodeTiles(block_keys=16, warps=8, stages=2),
+}
 
 
 def select_tiles(device: DeviceInfo, dtype: torch.dtype, width: int) -> DecodeTiles:
     table = FLOAT32 if dtype == torch.float32 else HOPPER if device.is_hopper else PORTABLE
-    return table[max(64, width)]
+    return table[width]

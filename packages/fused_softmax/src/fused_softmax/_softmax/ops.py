@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._common import internals
 from .._common.dispatch import Backend, is_traced, needs_grad
-from .._common.launch_cache import Call, Tensors, prepare_call
+from .._common.launch_cache import Call, Tensors, prepare_call, remember
 from .._common.operators import Backward, Operator, Refused
 from .._common.overlap import is_same_view, may_overlap
 
@@ -36,13 +36,10 @@ def prepare(key: Hashable | None, tensors: Tensors, options: Options) -> Call:
     """`tensors` are those of `FORWARD`, and then the caller's `out` if there is one."""
     input, mask, first_bias, second_bias = tensors[:4]
     out = tensors[4] if len(tensors) > 4 else None
-    if out is None and mask is not None and mask.requires_grad:
-        # Even without a gradient for the mask, the backward pass would run the graph that made it.
-        return lambda input, mask, *biases: FORWARD((input, mask.detach(), *biases), options)
     if out is None:
         return FORWARD.prepare(key, tensors, options)
     if is_traced(*tensors) or needs_grad(input, first_bias, second_bias, out):
-        return partial(_compute_and_copy, options)
+        return remember(key, partial(_compute_and_copy, options))
     # Programs run in any order, so the output may share memory only with the very elements that it replaces.
     read = (None if is_same_view(out, input) else input, mask, first_bias, second_bias)
     if any(x is not None and may_overlap(out, x) for x in read):
@@ -50,9 +47,8 @@ def prepare(key: Hashable | None, tensors: Tensors, options: Options) -> Call:
     return prepare_call(key, f"{__package__}.launch:forward_into", tensors, (), options)
 
 
-def _compute_and_copy(options: Options, input: Tensor, mask: Tensor | None, *rest: Any) -> tuple[()]:
-    *biases, out = rest
-    out.copy_(FORWARD((input, None if mask is None else mask.detach(), *biases), options)[0])
+def _compute_and_copy(options: Options, *tensors: Any) -> tuple[()]:
+    tensors[4].copy_(FORWARD(tensors[:4], options)[0])
     return ()
 
 

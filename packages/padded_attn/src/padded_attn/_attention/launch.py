@@ -1,103 +1,94 @@
-"""Grids and launches of the forward pass."""
+"""The launches of both passes."""
 
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._common.attention import pipelines
-from .._common.attention.pipelines import FORWARD_OPTIONS, RESIDENT_TOKENS, Pipeline
-from .._common.attention.views import ceil_div, descriptors, heads_per_wave, make_spec, padded_width, view
-from .._common.device import on_device
-from .._common.launch_cache import Launch
+from .._common.attention.config import RESIDENT_TOKENS, Pipeline, Problem, describe, padded_width
+from .._common.attention.launch import block_sizes, launch_attention, vectorizable, with_length
+from .._common.attention.logits import LogitOptions
+from .._common.attention.splits import STATISTICS, Partials
+from .._common.interpreter import check_interpreter
+from .._common.recorder import Recorder
+from .._common.sizes import round_up
 from . import tuning
-from .kernels.combine import merge_kernel
-from .kernels.forward import forward_kernel
-from .problem import Problem, describe, launch_options, make_plan, mask_argument, tuning_shape
-
-Repeat: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor, Tensor], None]
-"""Takes (q, k, v, key_mask, query_mask, out, lse), in the same layouts as before."""
+from .kernels.combine import combine_kernel
+from .kernels.row_data import PADDING, ROW_FIELDS
+from .kernels.walk import Sizes
+from .ops import Options
+from .workspace import as_mask, make_workspace
 
 
 def forward(
+    recorder: Recorder,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     key_mask: Tensor | None,
     query_mask: Tensor | None,
-    causal: bool,
-    scale: float,
     out: Tensor,
     lse: Tensor,
-) -> Repeat | None:
-    """Write `out` and `lse`. A call that takes a single plain launch returns a quick way to repeat it."""
+    options: Options,
+) -> Tensor | None:
+    check_interpreter("padded_attention", q.dtype)
     if out.numel() == 0 or k.shape[1] == 0:
-        out.zero_()
-        lse.fill_(-torch.inf)
+        recorder.run(Tensor.zero_, out)
+        recorder.run(Tensor.fill_, lse, -torch.inf)
         return None
+    recorder.expect(partial(_other_lengths, q, k, v, key_mask, query_mask, options))
+    whole = problem = describe(recorder.device, q, k, v)
     # A lone query sees every key. The heads that share those keys can then share a tile, and read them only once.
-    groups_as_queries = q.shape[1] == 1 and q.shape[2] > k.shape[2]
+    groups_as_queries = whole.queries == 1 and whole.group > 1
+    q_rows, out_rows, row_mask = q, out, query_mask
     if groups_as_queries:
-        q, out, causal = _groups_as_queries(q, k), _groups_as_queries(out, k), False
-        query_mask = None if query_mask is None else query_mask.expand(q.shape[:2])
-    problem = describe(q, k, causal, scale)
-    shape = tuning_shape(problem, q, k, v)
-    row = tuning.select_forward(shape._replace(can_pipeline=False) if groups_as_queries else shape)
-    with on_device(q.device):
-        if isinstance(row, Pipeline):
-            _pipelined(row, problem, q, k, v, key_mask, query_mask, out, lse)
-            return None
-        splits = tuning.count_splits(shape, problem.batch_heads)
-        if splits == 1:
-            return _portable(row, problem, q, k, v, key_mask, query_mask, out, lse, None, 1, groups_as_queries)
-        peaks, weights = (lse.new_empty((lse.shape[0] * splits, *lse.shape[1:])) for _ in range(2))
-        part_out = lse.new_empty((*peaks.shape, v.shape[3]))
-        parts = _groups_as_queries(part_out, k) if groups_as_queries else part_out
-        _portable(row, problem, q, k, v, key_mask, query_mask, parts, peaks, weights, splits, groups_as_queries)
-        sizes = (lse.shape[1] * lse.shape[2], splits, v.shape[3], padded_width(v.shape[3]), tuning.MOST_SPLITS)
-        merge_kernel[(lse.numel(),)](part_out, peaks, weights, out, lse, *sizes, enable_fp_fusion=True)
-        return None
+        q_rows, out_rows = (x[:, 0].unflatten(1, (-1, whole.group)).transpose(1, 2) for x in (q, out))
+        row_mask = None if query_mask is None else query_mask.expand(q_rows.shape[:2])
+        problem = describe(recorder.device, q_rows, k, v)._replace(can_pipeline=False)
+        options = options._replace(causal=False)
+    row = tuning.select_forward(problem)
 
+    pipelined, (_, block_keys) = isinstance(row, Pipeline), block_sizes(row)
+    # Alone, the lists of two tiles are not worth a launch.
+    uses_lists = pipelined or (key_mask is not None and problem.keys > 2 * block_keys)
+    workspace = None
+    if recorder.for_autograd and (uses_lists or key_mask is not None or query_mask is not None):
+        workspace = make_workspace(recorder, whole, key_mask, query_mask)
+    elif uses_lists:
+        workspace = make_workspace(recorder, whole, key_mask, None, key_tiles=[block_keys])
 
-def _groups_as_queries(x: Tensor, k: Tensor) -> Tensor:
-    return x[:, 0].unflatten(1, (k.shape[2], -1)).transpose(1, 2)
-
-
-def _pipelined(
-    row: Pipeline,
-    problem: Problem,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    key_mask: Tensor | None,
-    query_mask: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-) -> None:
-    from .kernels.forward_sm90 import forward_kernel_sm90
-
-    jobs = problem.batch_heads * ceil_div(problem.queries, RESIDENT_TOKENS)
-    arguments = (
-        *pipelines.resident_descriptors(q),
-        *pipelines.streamed_descriptors(row.step, k, v),
-        view(out),
-        lse,
-        pipelines.new_schedule(q, jobs),
-        mask_argument(query_mask),
-        mask_argument(key_mask),
-        make_plan(key_mask, row.step),
-        *problem,
-        heads_per_wave(k, v) * problem.group,
-        make_spec(RESIDENT_TOKENS, row.step, k, v, out),
+    portable: dict[str, Any] = {}
+    splits, partials, width = tuning.count_splits(problem), None, padded_width(problem.value_size)
+    if not isinstance(row, Pipeline):
+        row = row._replace(tma=row.tma and problem.keys > 2 * block_keys)
+        if splits > 1:
+            partials = Partials(
+                *[recorder.empty((lse.numel() * splits, n), lse.dtype) for n in (width, STATISTICS.value)]
+            )
+        portable = {"partials": partials, "splits": splits, "GROUPS_AS_QUERIES": groups_as_queries}
+    _launcher(recorder, problem, options, None if workspace is None else workspace.memory)(
+        "forward",
+        problem,
+        row,
+        resident=(q_rows,),
+        streamed=(k, v),
+        others=(out_rows,),
+        resident_tokens=problem.queries,
+        lse=lse,
+        query_mask=as_mask(row_mask),
+        key_mask=as_mask(key_mask),
+        key_lists=workspace.key_lists.get(block_keys) if workspace is not None and uses_lists else None,
+        **portable,
     )
-    for setup in pipelines.forward_setups(row, q.dtype, gated=False):
-        forward_kernel_sm90[pipelines.grid(q, jobs)](*arguments, setup, **FORWARD_OPTIONS)
+    if partials is not None:
+        sizes = (splits, problem.value_size, width, tuning.MOST_SPLITS)
+        recorder.launch(combine_kernel, lse.numel(), partials, out, lse, *sizes, enable_fp_fusion=True)
+    return None if workspace is None else workspace.memory
 
 
-def _portable(
-    row: tuning.Tiles,
-    problem: Problem,
+def backward(
+    recorder: Recorder,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -105,26 +96,89 @@ def _portable(
     query_mask: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    split_weights: Tensor | None,
-    splits: int,
-    groups_as_queries: bool,
-) -> Repeat | None:
-    programs = problem.batch_heads * ceil_div(problem.queries, row.queries) * splits
-    launch = Launch(forward_kernel, programs, q.device, **launch_options(row, fuses=False))
-    q_strides, k_strides, v_strides, out_strides = (view(x)[1] for x in (q, k, v, out))
-    k_descriptor, v_descriptor = descriptors(row.tma and problem.keys > 2 * row.keys, row.keys, k, v)
-    plan, spec = make_plan(key_mask, row.keys), make_spec(row.queries, row.keys, k, v, q, out)
-    wave = heads_per_wave(k, v) * problem.group
-    constants: tuple[Any, ...] = (plan, *problem, wave, splits, spec, groups_as_queries)
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    forward_workspace: Tensor | None,
+    dq: Tensor,
+    dk: Tensor,
+    dv: Tensor,
+    options: Options,
+) -> None:
+    if out.numel() == 0 or k.shape[1] == 0:
+        for gradient in (dq, dk, dv):
+            recorder.run(Tensor.zero_, gradient)
+        return
+    # The forward pass made two of these, but a saved-tensor hook may hand them back in another layout.
+    out, lse, grad_out = recorder.contiguous(out), recorder.contiguous(lse), vectorizable(recorder, grad_out)
+    problem = describe(recorder.device, q, k, v, grad_out)
+    dq_row, dkdv_row = tuning.select_backward_dq(problem), tuning.select_backward_dkdv(problem)
+    schedule, key_lists, query_lists = None, None, None
+    if Pipeline in (type(dq_row), type(dkdv_row)) or key_mask is not None or query_mask is not None:
+        workspace = make_workspace(recorder, problem, key_mask, query_mask, filled=forward_workspace)
+        schedule, key_lists = workspace.memory, workspace.key_lists.get(block_sizes(dq_row)[1])
+        query_lists = workspace.query_lists.get(block_sizes(dkdv_row, keys_resident=True)[1])
 
-    def repeat(
-        q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, query_mask: Tensor | None, out: Tensor, lse: Tensor
-    ) -> None:
-        views = ((q, q_strides), (k, k_strides), (v, v_strides), (out, out_strides))
-        masks = (mask_argument(query_mask), mask_argument(key_mask))
-        launch(*views, k_descriptor, v_descriptor, lse, split_weights, *masks, *constants)
+    row_length = round_up(problem.queries, PADDING.value)
+    row_data = recorder.empty((problem.batch * problem.heads, ROW_FIELDS.value, row_length), torch.float32)
+    launch = partial(
+        _launcher(recorder, problem, options, schedule),
+        row_data=row_data,
+        row_length=row_length,
+        key_mask=as_mask(key_mask),
+    )
+    launch(
+        "backward_dq",
+        problem,
+        dq_row,
+        resident=(q, grad_out),
+        streamed=(k, v),
+        others=(out, dq),
+        resident_tokens=row_length,
+        lse=lse,
+        grad_lse=None if grad_lse is None else recorder.contiguous(grad_lse),
+        key_lists=key_lists,
+    )
+    launch(
+        "backward_dkdv",
+        problem,
+        dkdv_row,
+        resident=(k, v),
+        streamed=(q, grad_out),
+        others=(dk, dv),
+        resident_tokens=problem.keys,
+        query_mask=as_mask(query_mask),
+        query_lists=query_lists,
+    )
 
-    repeat(q, k, v, key_mask, query_mask, out, lse)
-    # Whether float32 may use TF32 can change between calls.
-    repeatable = plan is None and k_descriptor is None and not groups_as_queries and q.dtype != torch.float32
-    return repeat if repeatable else None
+
+def _launcher(recorder: Recorder, problem: Problem, options: Options, schedule: Tensor | None) -> partial[None]:
+    """`launch_attention`, with the arguments that all three kernels take."""
+    _, _, batch, heads, group, queries, keys, *_ = problem
+    # Without a causal limit, even a whole tile past the last key must be in order.
+    sizes = Sizes(
+        batch * heads, heads, group, queries, keys, keys - queries if options.causal else keys + RESIDENT_TOKENS
+    )
+    arguments = {"logit_options": LogitOptions(float(options.scale)), **sizes._asdict()}
+    return partial(launch_attention, recorder, __package__, schedule=schedule, gated=False, **arguments)
+
+
+def _other_lengths(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    query_mask: Tensor | None,
+    options: Options,
+    recorder: Recorder,
+) -> None:
+    """The calls that follow when the number of keys changes, and in self-attention that of the queries with it."""
+    for keys in tuning.TYPICAL_LENGTHS:
+        queries = keys if q.shape[1] == k.shape[1] else q.shape[1]
+        inputs = (with_length(q, queries), with_length(k, keys), with_length(v, keys))
+        out = recorder.empty((*inputs[0].shape[:3], v.shape[3]), q.dtype)
+        lse = recorder.empty(out.shape[:3], torch.float32)
+        masks = key_mask, None if query_mask is None else with_length(query_mask, queries)
+        workspace = forward(recorder, *inputs, *masks, out, lse, options)
+        if recorder.for_autograd:
+            dq, dk, dv = (recorder.empty(x.shape, x.dtype) for x in inputs)
+            backward(recorder, *inputs, *masks, out, lse, out, None, workspace, dq, dk, dv, options)

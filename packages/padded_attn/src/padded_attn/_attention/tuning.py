@@ -1,98 +1,117 @@
 """Tile tables, measured with `benchmarks/tune.py`. Tile sizes must divide 128."""
 
-from typing import NamedTuple
-
 import torch
 
-from .._common.attention.pipelines import Pipeline, Shape
-
-
-class Tiles(NamedTuple):
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    tma: bool = False
-
+from .._common.attention.config import Pipeline, Problem, Tiles
 
 PIPELINED_FORWARD = {
-    64: Pipeline(128, 4, 4, in_registers=True, optimistic=True),
-    128: Pipeline(128, 2, 3, optimistic=True),
-    256: Pipeline(64, 2, 2, optimistic=True),
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, in_registers=True, optimistic=True),
+    128: Pipeline(block_streamed=128, first_stages=2, second_stages=3, optimistic=True),
+    256: Pipeline(block_streamed=64, first_stages=2, second_stages=2, optimistic=True),
 }
-PIPELINED_GRAD_QUERIES = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(64, 4, 4, in_registers=True)}
-PIPELINED_GRAD_KEYS = {64: Pipeline(128, 4, 4, 2), 128: Pipeline(64, 4, 4, 1, 240)}
+PIPELINED_BACKWARD_DQ = {
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, in_registers=True),
+}
+PIPELINED_BACKWARD_DKDV = {
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, registers=240),
+}
 # Up to this many keys, a large share of the tiles is mixed, and smaller ones waste less.
 SHORT_KEYS = 1024
-SHORT_FORWARD = PIPELINED_FORWARD | {64: Pipeline(64, 8, 8, 2, in_registers=True, optimistic=True)}
-SHORT_GRAD_QUERIES = PIPELINED_GRAD_QUERIES | {64: Pipeline(64, 6, 6, in_registers=True)}
-SHORT_GRAD_KEYS = PIPELINED_GRAD_KEYS | {64: Pipeline(64, 6, 6, in_registers=True)}
+SHORT_FORWARD = PIPELINED_FORWARD | {
+    64: Pipeline(
+        block_streamed=64, first_stages=8, second_stages=8, resident_stages=2, in_registers=True, optimistic=True
+    )
+}
+SHORT_BACKWARD_DQ = PIPELINED_BACKWARD_DQ | {
+    64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
+}
+SHORT_BACKWARD_DKDV = PIPELINED_BACKWARD_DKDV | {
+    64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
+}
 # Below this many queries or keys, a pipeline has no time to earn its set-up.
 SHORTEST_PIPELINED = 256
 
 HOPPER_FORWARD = {
-    64: Tiles(128, 64, 4, 3, tma=True),
-    128: Tiles(128, 128, 8, 3, tma=True),
-    256: Tiles(128, 64, 8, 2, tma=True),
+    64: Tiles(block_queries=128, block_keys=64, warps=4, stages=3, tma=True),
+    128: Tiles(block_queries=128, block_keys=128, warps=8, stages=3, tma=True),
+    256: Tiles(block_queries=128, block_keys=64, warps=8, stages=2, tma=True),
 }
-HOPPER_GRAD_QUERIES = {
-    64: Tiles(64, 64, 4, 3),
-    128: Tiles(128, 64, 8, 3, tma=True),
-    256: Tiles(128, 32, 8, 2, tma=True),
+HOPPER_BACKWARD_DQ = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=3),
+    128: Tiles(block_queries=128, block_keys=64, warps=8, stages=3, tma=True),
+    256: Tiles(block_queries=128, block_keys=32, warps=8, stages=2, tma=True),
 }
-HOPPER_GRAD_KEYS = {
-    64: Tiles(64, 64, 4, 2, tma=True),
-    128: Tiles(64, 64, 4, 2, tma=True),
-    256: Tiles(64, 64, 8, 2, tma=True),
+HOPPER_BACKWARD_DKDV = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
+    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
+    256: Tiles(block_queries=64, block_keys=64, warps=8, stages=2, tma=True),
 }
 # For all three kernels on any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
-PORTABLE = {64: Tiles(64, 64, 4, 2), 128: Tiles(64, 32, 4, 2), 256: Tiles(32, 32, 4, 1)}
+PORTABLE = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
+    128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    256: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+}
 # Exact float32 products do not run on the tensor cores, and larger tiles spill.
-FLOAT32 = {64: Tiles(32, 32, 4, 1), 128: Tiles(32, 32, 8, 1), 256: Tiles(16, 16, 8, 1)}
+FLOAT32 = {
+    64: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+    128: Tiles(block_queries=32, block_keys=32, warps=8, stages=1),
+    256: Tiles(block_queries=16, block_keys=16, warps=8, stages=1),
+}
 # With every key in one tile, the weights are rounded once, as in PyTorch's own kernels.
-ONE_KEY_TILE = Tiles(64, 128, 4, 1)
+ONE_KEY_TILE = Tiles(block_queries=64, block_keys=128, warps=4, stages=1)
 # Many queries against a short text, with heads of up to 64.
-SHORT_TEXT = Tiles(128, 32, 4, 1)
+SHORT_TEXT = Tiles(block_queries=128, block_keys=32, warps=4, stages=1)
 # Decoding, on any GPU. It is bound by memory, so the keys are split until there are enough programs.
-FEW_QUERIES = {64: Tiles(16, 64, 4, 3), 128: Tiles(16, 64, 4, 3), 256: Tiles(16, 32, 4, 3)}
+FEW_QUERIES = {
+    64: Tiles(block_queries=16, block_keys=64, warps=4, stages=3),
+    128: Tiles(block_queries=16, block_keys=64, warps=4, stages=3),
+    256: Tiles(block_queries=16, block_keys=32, warps=4, stages=3),
+}
 SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 8
 FEWEST_KEYS_PER_SPLIT = 256
 MOST_SPLITS = 64
+# Between them, these select every kernel that some length selects. A first call compiles for them all.
+TYPICAL_LENGTHS = (16, 64, 128, 255, SHORT_KEYS, 2 * SHORT_KEYS)
 
 
-def select_forward(shape: Shape) -> Tiles | Pipeline:
-    if shape.dtype == torch.float32:
-        return FLOAT32[shape.width]
-    if shape.keys <= ONE_KEY_TILE.keys and shape.width == 64 and shape.queries >= SHORT_KEYS:
+def select_forward(problem: Problem) -> Tiles | Pipeline:
+    if problem.dtype == torch.float32:
+        return FLOAT32[problem.width]
+    if problem.keys <= ONE_KEY_TILE.block_keys and problem.width == 64 and problem.queries >= SHORT_KEYS:
         return SHORT_TEXT
-    if 64 < shape.keys <= ONE_KEY_TILE.keys and shape.width <= 128:
+    if 64 < problem.keys <= ONE_KEY_TILE.block_keys and problem.width <= 128:
         return ONE_KEY_TILE
-    if shape.queries <= FEW_QUERIES[shape.width].queries:
-        return FEW_QUERIES[shape.width]
-    return _select(SHORT_FORWARD if shape.keys <= SHORT_KEYS else PIPELINED_FORWARD, HOPPER_FORWARD, shape)
+    if problem.queries <= FEW_QUERIES[problem.width].block_queries:
+        return FEW_QUERIES[problem.width]
+    return _select(SHORT_FORWARD if problem.keys <= SHORT_KEYS else PIPELINED_FORWARD, HOPPER_FORWARD, problem)
 
 
-def count_splits(shape: Shape, batch_heads: int) -> int:
+def count_splits(problem: Problem) -> int:
     """How many programs share the keys of one tile of queries."""
-    if shape.queries > FEW_QUERIES[shape.width].queries:
+    if problem.queries > FEW_QUERIES[problem.width].block_queries:
         return 1
-    wanted = shape.device.multiprocessors * SPLIT_PROGRAMS_PER_MULTIPROCESSOR // batch_heads
-    return max(1, min(wanted, shape.keys // FEWEST_KEYS_PER_SPLIT, MOST_SPLITS))
+    wanted = problem.device.multiprocessors * SPLIT_PROGRAMS_PER_MULTIPROCESSOR // (problem.batch * problem.heads)
+    return max(1, min(wanted, problem.keys // FEWEST_KEYS_PER_SPLIT, MOST_SPLITS))
 
 
-def select_grad_queries(shape: Shape) -> Tiles | Pipeline:
+def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
     return _select(
-        SHORT_GRAD_QUERIES if shape.keys <= SHORT_KEYS else PIPELINED_GRAD_QUERIES, HOPPER_GRAD_QUERIES, shape
+        SHORT_BACKWARD_DQ if problem.keys <= SHORT_KEYS else PIPELINED_BACKWARD_DQ, HOPPER_BACKWARD_DQ, problem
     )
 
 
-def select_grad_keys(shape: Shape) -> Tiles | Pipeline:
-    return _select(SHORT_GRAD_KEYS if shape.keys <= SHORT_KEYS else PIPELINED_GRAD_KEYS, HOPPER_GRAD_KEYS, shape)
+def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
+    return _select(
+        SHORT_BACKWARD_DKDV if problem.keys <= SHORT_KEYS else PIPELINED_BACKWARD_DKDV, HOPPER_BACKWARD_DKDV, problem
+    )
 
 
-def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], shape: Shape) -> Tiles | Pipeline:
-    if shape.dtype == torch.float32:
-        return FLOAT32[shape.width]
-    if shape.can_pipeline and shape.width in pipelined and min(shape.queries, shape.keys) >= SHORTEST_PIPELINED:
-        return pipelined[shape.width]
-    return (hopper if shape.device.is_hopper else PORTABLE)[shape.width]
+def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], problem: Problem) -> Tiles | Pipeline:
+    if problem.dtype == torch.float32:
+        return FLOAT32[problem.width]
+    if problem.can_pipeline and problem.width in pipelined and min(problem.queries, problem.keys) >= SHORTEST_PIPELINED:
+        return pipelined[problem.width]
+    return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]

@@ -13,8 +13,8 @@ from .recorder import Launch, Recorder
 
 
 def compile_launches(recorder: Recorder, device: torch.device) -> list[Any]:
-    """The compiled kernel of each launch."""
-    with on_device(device), ThreadPoolExecutor() as threads:
+    """The compiled kernel of each launch. `device` must be current."""
+    with ThreadPoolExecutor() as threads:
         # In a new context, because Triton's mode does not nest, and stays on if its block is interrupted.
         kernels = contextvars.Context().run(_compile, recorder, threads)
         if not any(isinstance(kernel, triton.FutureKernel) for kernel in kernels):

@@ -91,8 +91,13 @@ def prepare_call(
     call: Call = PreparedCall(recorder, len(tensors), results, device)
     if with_autograd is not None:
         call = with_autograd(call)
+    return remember(key, call, Placement(tensors, recorder.written) if recorder.written else None)
+
+
+def remember(key: Hashable | None, call: Call, placement: Placement | None = None) -> Call:
+    """`call` must hold no tensor, and suit all tensors that have the key's layouts and fit `placement`."""
     if key is not None:
         if len(CALLS) >= _MOST_CALLS:
             CALLS.clear()
-        CALLS[key] = call, Placement(tensors, recorder.written) if recorder.written else None
+        CALLS[key] = call, placement
     return call

@@ -115,7 +115,8 @@ class Operator:
             if isinstance(self._gradient, Refused):  # The operator fails if it is differentiated, and only then.
                 return partial(self._dispatch, options)
             if isinstance(self._gradient, Backward):
-                with_autograd = partial(_with_autograd, self._apply, options)
+                detached = [index for index, x in enumerate(tensors) if self._is_constant[index] and needs_grad(x)]
+                with_autograd = partial(_with_autograd, self._apply, options, detached)
         return prepare_call(key, self._launcher, tensors, self._outputs(*tensors, options), options, with_autograd)
 
     def _dispatch(self, options: Any, *tensors: Any) -> tuple[Any, ...]:
@@ -175,5 +176,9 @@ def _autograd_function(name: str, backward: Backward) -> type[torch.autograd.Fun
     return type(name, (torch.autograd.Function,), methods)
 
 
-def _with_autograd(apply: Callable[..., Any], options: Any, call: Call) -> Call:
+def _with_autograd(apply: Callable[..., Any], options: Any, detached: list[int], call: Call) -> Call:
+    if detached:  # Otherwise the backward pass would go on into their own graphs.
+        return lambda *tensors: apply(
+            *[x.detach() if i in detached else x for i, x in enumerate(tensors)], call, options
+        )
     return lambda *tensors: apply(*tensors, call, options)

@@ -26,6 +26,10 @@ SUFFIX = tl.constexpr(2)  # The gates after this one, up to the end of the block
 LSE = tl.constexpr(3)  # The log-sum-exp of a query's logits, or +inf if it is no query.
 
 # plan[head, slot, field], in the order of `Block`
+ORIGIN = tl.constexpr(0)
+LENGTH = tl.constexpr(1)
+NUMBER = tl.constexpr(2)
+REAL = tl.constexpr(3)
 FIRST_KEY_BLOCK = tl.constexpr(4)
 LAST_QUERY_BLOCK = tl.constexpr(5)
 
@@ -43,6 +47,20 @@ SHIFT = tl.constexpr(0)  # PREFIX - LSE.
 DELTA = tl.constexpr(1)  # out . grad_out, without the rounding of `out`.
 ROW_SUM = tl.constexpr(2)  # Of the logits' gradient: what rounding DELTA leaves.
 BALANCE = tl.constexpr(3)  # Its column sum minus its row sum.
+
+
+UNSPECIALIZED = ["batch_heads", "heads", "group", "slots", "first_query", "window", "wave"]
+"""Triton would compile anew when one became 1 or a multiple of 16. In a tuple that could not be prevented."""
+
+
+class Sizes(NamedTuple):
+    batch_heads: tl.tensor
+    heads: tl.tensor
+    group: tl.tensor
+    slots: tl.tensor
+    first_query: tl.tensor
+    """Its position among the keys."""
+    window: tl.tensor
 
 
 class Block(NamedTuple):
@@ -92,6 +110,12 @@ class QueryRange(NamedTuple):
 
 
 @triton.jit
+def is_visible(queries: tl.tensor, keys: tl.tensor, window: tl.tensor) -> tl.tensor:
+    """From positions that broadcast."""
+    return (queries - keys).to(tl.uint32) < window.to(tl.uint32)
+
+
+@triton.jit
 def plan_entry(plan: tl.tensor, batch_head: tl.tensor, slot: tl.tensor, slots: tl.tensor) -> tl.tensor:
     return plan + (batch_head.to(tl.int64) * slots + slot) * PLAN_FIELDS
 
@@ -99,14 +123,15 @@ def plan_entry(plan: tl.tensor, batch_head: tl.tensor, slot: tl.tensor, slots: t
 @triton.jit
 def load_block(plan: tl.tensor, batch_head: tl.tensor, slot: tl.tensor, slots: tl.tensor) -> Block:
     entry = plan_entry(plan, batch_head, slot, slots)
-    number = tl.load(entry + 2)
+    number = tl.load(entry + NUMBER)
     # Decreasing boundaries make sequences share slots, and then pruning can leave any block number here.
     first_key_block = tl.minimum(tl.maximum(tl.load(entry + FIRST_KEY_BLOCK), 0), number)
+    real = tl.where(tl.load(entry + REAL) != 0, True, False)  # Triton 3.9's interpreter takes no comparison as a mask.
     return Block(
-        tl.load(entry),
-        tl.load(entry + 1),
+        tl.load(entry + ORIGIN),
+        tl.load(entry + LENGTH),
         number,
-        tl.where(tl.load(entry + 3) != 0, True, False),  # Triton 3.9's interpreter takes no bare comparison in a mask.
+        real,
         first_key_block,
         tl.load(entry + LAST_QUERY_BLOCK),
     )
@@ -132,21 +157,22 @@ def field(fields: Fields, FIELD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_row_terms(terms: Fields, rows: tl.tensor, shift: tl.tensor, delta: tl.tensor, row_sum: tl.tensor) -> None:
+def store_row_data(row_data: Fields, rows: tl.tensor, shift: tl.tensor, delta: tl.tensor, row_sum: tl.tensor) -> None:
     """`row_sum` is that of the logits' gradient, as computed with `delta`.
 
     It would be zero but for the rounding of `out`, so it is just what `delta` lacks. The gates' gradient adds up the
     errors of all later rows, and would be swamped by them where it is small.
     """
     corrected = delta + row_sum
-    tl.store(field(terms, SHIFT) + rows, shift)
-    tl.store(field(terms, DELTA) + rows, corrected)
-    tl.store(field(terms, ROW_SUM) + rows, row_sum - (corrected - delta))
+    tl.store(field(row_data, SHIFT) + rows, shift)
+    tl.store(field(row_data, DELTA) + rows, corrected)
+    tl.store(field(row_data, ROW_SUM) + rows, row_sum - (corrected - delta))
 
 
 @triton.jit
 def total_if_block_starts(sums: Fields, position: tl.tensor) -> tl.tensor:
     """The total of the block that starts at `position`, or 0 in the middle of a block."""
+    tl.static_assert(BLOCK & (BLOCK - 1) == 0, "a block's last position is found by setting bits")
     total = tl.load(field(sums, PREFIX) + (position | (BLOCK - 1)))
     return tl.where(position % BLOCK == 0, total, 0.0)
 
@@ -167,7 +193,7 @@ def totals_between(sums: Fields, start: tl.tensor, stop: tl.tensor, lanes: tl.te
 
 
 @triton.jit
-def masked_tile_key_terms(
+def masked_tile_key_bias(
     sums: Fields, keys: tl.tensor, between: tl.tensor, on_diagonal: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """What the keys add to PREFIX and to PREFIX_LOW, in the queries' own block or in an earlier one."""
@@ -177,16 +203,19 @@ def masked_tile_key_terms(
 
 @triton.jit
 def key_range(
-    block: Block, start: tl.tensor, first_query: tl.tensor, window: tl.tensor, SPEC: tl.constexpr
+    block: Block, start: tl.tensor, first_query: tl.tensor, window: tl.tensor, CONFIG: tl.constexpr
 ) -> KeyRange:
-    stop = tl.minimum(start + SPEC.block_queries, block.length)
+    tl.static_assert(
+        BLOCK % CONFIG.block_queries == 0 and BLOCK % CONFIG.block_keys == 0, "no tile may span two blocks"
+    )
+    stop = tl.minimum(start + CONFIG.block_queries, block.length)
     diagonal_start = block.number * BLOCK
-    first_key = tl.maximum(start - window + 1, block.first_key_block * BLOCK) // SPEC.block_keys * SPEC.block_keys
+    first_key = tl.maximum(start - window + 1, block.first_key_block * BLOCK) // CONFIG.block_keys * CONFIG.block_keys
     first_key = tl.minimum(first_key, diagonal_start)
-    whole_start = tl.cdiv(tl.maximum(stop - window, first_key), SPEC.block_keys) * SPEC.block_keys
+    whole_start = tl.cdiv(tl.maximum(stop - window, first_key), CONFIG.block_keys) * CONFIG.block_keys
     whole_start = tl.minimum(whole_start, diagonal_start)
-    edge_tiles = (whole_start - first_key) // SPEC.block_keys
-    masked_tiles = edge_tiles + tl.cdiv(stop - diagonal_start, SPEC.block_keys)
+    edge_tiles = (whole_start - first_key) // CONFIG.block_keys
+    masked_tiles = edge_tiles + tl.cdiv(stop - diagonal_start, CONFIG.block_keys)
     has_queries = block.real & (start < stop) & (block.origin + stop > first_query)
     return KeyRange(
         tl.where(has_queries, whole_start, diagonal_start),
@@ -207,15 +236,20 @@ def masked_tile_start(keys: KeyRange, index: tl.tensor, STEP: tl.constexpr) -> t
 
 
 @triton.jit
-def query_range(block: Block, start: tl.tensor, origin: tl.tensor, window: tl.tensor, SPEC: tl.constexpr) -> QueryRange:
+def query_range(
+    block: Block, start: tl.tensor, origin: tl.tensor, window: tl.tensor, CONFIG: tl.constexpr
+) -> QueryRange:
     """`origin` is the sequence's first token in q, which is negative if q starts later."""
-    STEP: tl.constexpr = SPEC.block_queries
+    tl.static_assert(
+        BLOCK % CONFIG.block_queries == 0 and BLOCK % CONFIG.block_keys == 0, "no tile may span two blocks"
+    )
+    STEP: tl.constexpr = CONFIG.block_queries
     first_query = tl.maximum(-origin, start)
-    reach = tl.minimum(block.length, (block.last_query_block + 1) * BLOCK)
-    reach = tl.where(block.real & (start < block.length), reach, 0)
-    stop = tl.minimum(reach, start + SPEC.block_keys - 1 + window)
+    kept_stop = tl.minimum(block.length, (block.last_query_block + 1) * BLOCK)
+    kept_stop = tl.where(block.real & (start < block.length), kept_stop, 0)
+    stop = tl.minimum(kept_stop, start + CONFIG.block_keys - 1 + window)
     head_start = first_query // STEP * STEP
     whole_start = tl.maximum((block.number + 1) * BLOCK, head_start + STEP)
-    whole_stop = tl.maximum(whole_start, tl.minimum(reach, start + window) // STEP * STEP)
+    whole_stop = tl.maximum(whole_start, tl.minimum(kept_stop, start + window) // STEP * STEP)
     head_tiles = tl.cdiv(tl.maximum(tl.minimum(whole_start, stop) - head_start, 0), STEP)
     return QueryRange(head_start, head_tiles, whole_start, whole_stop, tl.cdiv(tl.maximum(stop - whole_stop, 0), STEP))

@@ -4,21 +4,16 @@ One program owns one tile of queries of one head. It walks the key tiles backwar
 the gates as it goes, and ends with the tiles that need a mask.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from ..._common.attention.tiles import (
-    LOG2_E,
-    NO_LOGIT,
-    SAFE_WEIGHT,
-    Head,
-    assign_work,
-    head_of,
-    load_rows,
-    load_whole_tile,
-    output_divisor,
-    store_rows,
-)
+from ..._common.attention.logits import LogitOptions, form_logits
+from ..._common.attention.matmuls import add_product, row_products
+from ..._common.attention.schedule import assign_work
+from ..._common.attention.softmax import NO_LOGIT, SAFE_ROW_SUM, SoftmaxState, add_tile, finish_rows, start_softmax
+from ..._common.attention.tiles import Head, View, head_of, load_rows, load_whole_tile, store_rows
 from .blocks import (
     BLOCK,
     LSE,
@@ -26,79 +21,64 @@ from .blocks import (
     PREFIX_LOW,
     SUFFIX,
     SUM_FIELDS,
+    UNSPECIALIZED,
     Fields,
     field,
+    is_visible,
     key_range,
     load_block,
-    masked_tile_key_terms,
+    masked_tile_key_bias,
     masked_tile_start,
     sequence_fields,
     total_if_block_starts,
 )
 
 
-@triton.jit
-def _absorb(
-    state: tl.tuple, logits: tl.tensor, shift: tl.tensor, v: tl.tensor, SPEC: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """One step of the online softmax over `logits + shift`."""
-    out, peak, weight = state
-    tile_peak = tl.max(logits, 1)
-    new_peak = tl.maximum(peak, tile_peak + shift)
-    # Not `new_peak - shift`, whose rounding under a huge shift could put an exponent above zero.
-    weights = tl.exp2(logits - tl.maximum(peak - shift, tile_peak)[:, None])
-    rescale = tl.exp2(peak - new_peak)
-    out = tl.dot(weights.to(v.dtype), v, out * rescale[:, None], input_precision=SPEC.precision)
-    return out, new_peak, weight * rescale + tl.sum(weights, 1)
+class _Walk(NamedTuple):
+    queries: tl.tensor
+    k: Head
+    v: Head
+    k_descriptor: tl.tensor_descriptor | None
+    v_descriptor: tl.tensor_descriptor | None
+    sums: Fields
+    logit_options: LogitOptions
 
 
 @triton.jit
 def _whole_tiles(
-    state: tl.tuple,
-    q: tl.tensor,
-    k: Head,
-    v: Head,
-    k_descriptor: tl.tensor_descriptor | None,
-    v_descriptor: tl.tensor_descriptor | None,
-    sums: Fields,
-    start: tl.tensor,
-    stop: tl.tensor,
-    scale: tl.tensor,
-    SPEC: tl.constexpr,
-    ONLINE: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    state: SoftmaxState, walk: _Walk, start: tl.tensor, stop: tl.tensor, CONFIG: tl.constexpr, ONLINE: tl.constexpr
+) -> tuple[SoftmaxState, tl.tensor, tl.tensor]:
     """Keys from `stop` back to `start`, with logits that lack each row's PREFIX.
 
     Also returns the gates passed and, unless ONLINE, each row's largest weight.
     """
-    out, peak, weight = state
-    between, largest = 0.0, tl.zeros_like(weight)
-    for index in range((stop - start) // SPEC.block_keys):
-        position = stop - (index + 1) * SPEC.block_keys
-        keys = load_whole_tile(k, k_descriptor, position, SPEC.block_keys, SPEC.key_size, SPEC.key_width)
-        values = load_whole_tile(v, v_descriptor, position, SPEC.block_keys, SPEC.value_size, SPEC.value_width)
-        suffix = tl.load(field(sums, SUFFIX) + position + tl.arange(0, SPEC.block_keys))
-        total = total_if_block_starts(sums, position)
-        scores = tl.dot(q, keys.T, input_precision=SPEC.precision)
+    STEP: tl.constexpr = CONFIG.block_keys
+    between, largest = 0.0, tl.zeros_like(state.row_sum)
+    for index in range((stop - start) // STEP):
+        position = stop - (index + 1) * STEP
+        keys = load_whole_tile(walk.k, walk.k_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
+        values = load_whole_tile(walk.v, walk.v_descriptor, position, STEP, CONFIG.value_size, CONFIG.value_width)
+        suffix = tl.load(field(walk.sums, SUFFIX) + position + tl.arange(0, STEP))
+        total = total_if_block_starts(walk.sums, position)
+        scores = row_products(walk.queries, keys, CONFIG)
         if ONLINE:
-            out, peak, weight = _absorb((out, peak, weight), scores * scale + suffix[None, :], between, values, SPEC)
+            state = add_tile(state, form_logits(scores, walk.logit_options, suffix[None, :]), values, CONFIG, between)
         else:
-            weights = tl.exp2(scores * scale + (suffix + between)[None, :])
-            weight += tl.sum(weights, 1)
-            largest = tl.maximum(largest, tl.max(weights, 1))
-            out = tl.dot(weights.to(values.dtype), values, out)
+            weights = tl.exp2(form_logits(scores, walk.logit_options, (suffix + between)[None, :]))
+            row_sum, largest = state.row_sum + tl.sum(weights, 1), tl.maximum(largest, tl.max(weights, 1))
+            state = SoftmaxState(add_product(state.out, weights, values, CONFIG), state.row_max, row_sum)
         between += total
-    return (out, peak, weight), between, largest
+    return state, between, largest
 
 
-@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window", "wave"])
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def forward_kernel(
-    q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
-    out: tl.tuple,
-    k_descriptor: tl.tensor_descriptor | None,
-    v_descriptor: tl.tensor_descriptor | None,
+    q: View,
+    k: View,
+    v: View,
+    out: View,
+    first_descriptor: tl.tensor_descriptor | None,
+    second_descriptor: tl.tensor_descriptor | None,
     all_sums: tl.tensor,
     plan: tl.tensor,
     batch_heads: tl.tensor,
@@ -107,90 +87,65 @@ def forward_kernel(
     slots: tl.tensor,
     first_query: tl.tensor,
     window: tl.tensor,
-    scale: tl.tensor,
     wave: tl.tensor,
-    SPEC: tl.constexpr,
-    OPTIMISTIC: tl.constexpr,
+    logit_options: LogitOptions,
+    CONFIG: tl.constexpr,
 ) -> None:
-    tiles = (slots - first_query // BLOCK) * (BLOCK // SPEC.block_queries)
+    tiles = (slots - first_query // BLOCK) * (BLOCK // CONFIG.block_queries)
     batch_head, tile = assign_work(tl.program_id(0), batch_heads, tiles, wave)
-    slot_position = slots * BLOCK - (tile + 1) * SPEC.block_queries
+    slot_position = slots * BLOCK - (tile + 1) * CONFIG.block_queries
     slot = slot_position // BLOCK
     block = load_block(plan, batch_head, slot, slots)
     if block.number * BLOCK >= block.length:
         return
     batch, head = batch_head // heads, batch_head % heads
-    q_head = head_of(q, batch, head, block.origin - first_query, SPEC)
-    k_head = head_of(k, batch, head // group, block.origin, SPEC)
-    v_head = head_of(v, batch, head // group, block.origin, SPEC)
+    q_head = head_of(q, batch, head, block.origin - first_query, CONFIG)
+    k_head = head_of(k, batch, head // group, block.origin, CONFIG)
+    v_head = head_of(v, batch, head // group, block.origin, CONFIG)
     sums = sequence_fields(all_sums, batch_head, slot - block.number, slots, SUM_FIELDS, BLOCK)
     start = block.number * BLOCK + slot_position % BLOCK
-    rows = start + tl.arange(0, SPEC.block_queries)
+    rows = start + tl.arange(0, CONFIG.block_queries)
     in_q = (rows < block.length) & (block.origin + rows >= first_query)
-    queries = load_rows(q_head, start, in_q & block.real, SPEC.key_size, SPEC.key_width)
-    keys = key_range(block, start, first_query, window, SPEC)
-    scale *= LOG2_E
+    queries = load_rows(q_head, start, in_q & block.real, CONFIG.key_size, CONFIG.key_width)
+    keys = key_range(block, start, first_query, window, CONFIG)
+    walk = _Walk(queries, k_head, v_head, first_descriptor, second_descriptor, sums, logit_options)
 
-    no_weight = tl.full([SPEC.block_queries], 0, tl.float32)
-    state = (tl.full([SPEC.block_queries, SPEC.value_width], 0, tl.float32), no_weight + NO_LOGIT, no_weight)
+    state = start_softmax(CONFIG.block_queries, CONFIG.value_width)
     online_start = keys.whole_start
     between = 0.0
-    if OPTIMISTIC:
-        # bf16 weights have float32's range, so they need no running maximum unless the logits are extreme. The sum of
-        # the weights shows afterwards whether they were.
-        state, between, largest = _whole_tiles(
-            state,
-            queries,
-            k_head,
-            v_head,
-            k_descriptor,
-            v_descriptor,
-            sums,
-            keys.whole_start,
-            keys.diagonal_start,
-            scale,
-            SPEC,
-            False,
+    if CONFIG.optimistic:
+        # bf16 weights have float32's range, so they need no running maximum unless the logits are extreme. The row sum
+        # shows afterwards whether they were.
+        tl.static_assert(queries.dtype == tl.bfloat16, "optimistic weights need float32's range")
+        state, between, largest = _whole_tiles(state, walk, keys.whole_start, keys.diagonal_start, CONFIG, False)
+        safe = tl.min(((state.row_sum > 1 / SAFE_ROW_SUM) & (state.row_sum < SAFE_ROW_SUM)).to(tl.int32)) == 1
+        # The finished rows go on as a state whose row sum is 1.
+        so_far = finish_rows(0.0, state.row_sum, True, largest)
+        state = SoftmaxState(
+            tl.where(safe, state.out * so_far.factor[:, None], 0.0),
+            tl.where(safe, so_far.lse, NO_LOGIT),
+            tl.zeros_like(largest) + safe.to(tl.float32),
         )
-        result, _, weight = state
-        safe = tl.min(((weight > 1 / SAFE_WEIGHT) & (weight < SAFE_WEIGHT)).to(tl.int32)) == 1
-        result = tl.where(safe, result * (1 / output_divisor(weight, largest))[:, None], 0.0)
-        state = (result, tl.where(safe, tl.log2(weight), NO_LOGIT), no_weight + safe.to(tl.float32))
         online_start = tl.where(safe, keys.diagonal_start, online_start)
         between = tl.where(safe, between, 0.0)
-    state, passed, _largest = _whole_tiles(
-        state,
-        queries,
-        k_head,
-        v_head,
-        k_descriptor,
-        v_descriptor,
-        sums,
-        online_start,
-        keys.diagonal_start,
-        scale,
-        SPEC,
-        True,
-    )
+    state, passed, _largest = _whole_tiles(state, walk, online_start, keys.diagonal_start, CONFIG, True)
     between += passed
 
     prefix, prefix_low = tl.load(field(sums, PREFIX) + rows), tl.load(field(sums, PREFIX_LOW) + rows)
-    result, peak, weight = state
-    peak += prefix
+    state = SoftmaxState(state.out, state.row_max + prefix, state.row_sum)
     for index in tl.range(keys.masked_tiles, num_stages=1):
-        position = masked_tile_start(keys, index, SPEC.block_keys)
-        columns = position + tl.arange(0, SPEC.block_keys)
-        key_tile = load_rows(k_head, position, columns < block.length, SPEC.key_size, SPEC.key_width)
-        values = load_rows(v_head, position, columns < block.length, SPEC.value_size, SPEC.value_width)
-        high, low = masked_tile_key_terms(sums, columns, between, position >= keys.diagonal_start)
+        position = masked_tile_start(keys, index, CONFIG.block_keys)
+        columns = position + tl.arange(0, CONFIG.block_keys)
+        key_tile = load_rows(k_head, position, columns < block.length, CONFIG.key_size, CONFIG.key_width)
+        values = load_rows(v_head, position, columns < block.length, CONFIG.value_size, CONFIG.value_width)
+        high, low = masked_tile_key_bias(sums, columns, between, position >= keys.diagonal_start)
         decay = (prefix[:, None] + high[None, :]) + (prefix_low[:, None] + low[None, :])
-        logits = tl.dot(queries, key_tile.T, input_precision=SPEC.precision) * scale + decay
-        visible = (columns[None, :] <= rows[:, None]) & (columns[None, :] > (rows - window)[:, None])
-        result, peak, weight = _absorb(
-            (result, peak, weight), tl.where(visible, logits, float("-inf")), 0.0, values, SPEC
-        )
+        logits = form_logits(row_products(queries, key_tile, CONFIG), logit_options, decay)
+        visible = is_visible(rows[:, None], columns[None, :], window)
+        state = add_tile(state, tl.where(visible, logits, float("-inf")), values, CONFIG)
         between += total_if_block_starts(sums, position)
 
-    tl.store(field(sums, LSE) + rows, tl.where(in_q & block.real, peak + tl.log2(weight), float("inf")))
-    result *= tl.where(block.real, 1 / weight, 0.0)[:, None]
-    store_rows(head_of(out, batch, head, block.origin - first_query, SPEC), start, in_q, result, SPEC.value_size)
+    finished = finish_rows(state.row_max, state.row_sum, in_q & block.real)
+    tl.store(field(sums, LSE) + rows, tl.where(finished.live, finished.lse, float("inf")))
+    result = state.out * tl.where(finished.live, finished.factor, 0.0)[:, None]
+    store_rows(head_of(out, batch, head, block.origin - first_query, CONFIG), start, in_q, result, CONFIG.value_size)

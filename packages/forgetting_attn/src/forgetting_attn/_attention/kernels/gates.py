@@ -1,17 +1,24 @@
 """The running sums of the gates, and the gates' gradient. One program owns one slot of BLOCK_HEADS heads."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from ..._common.attention.tiles import LOG2_E
+from ..._common.attention.logits import LOG2_E
+from ..._common.attention.schedule import clear_schedule
 from .blocks import (
     BALANCE,
     BLOCK,
     FIRST_KEY_BLOCK,
     KEY_MASS,
     LAST_QUERY_BLOCK,
+    LENGTH,
+    NUMBER,
+    ORIGIN,
     PREFIX,
     PREFIX_LOW,
+    REAL,
     ROW_FIELDS,
     SUFFIX,
     SUM_FIELDS,
@@ -28,6 +35,22 @@ from .blocks import (
 GATE_FLOOR = tl.constexpr(-(2.0**20))
 
 
+class Gates(NamedTuple):
+    pointer: tl.tensor
+    batch_stride_times_16: tl.tensor
+    """Always a multiple of 16, or Triton would compile anew for some lengths."""
+    token_stride: tl.tensor
+    head_stride: tl.tensor
+
+
+class Boundaries(NamedTuple):
+    """Where each row of the batch is cut into sequences and padding."""
+
+    pointer: tl.tensor
+    batch_stride: tl.tensor
+    stride: tl.tensor
+
+
 @triton.jit
 def _own_slot(heads: tl.tensor, slots: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     head_blocks = tl.cdiv(heads, BLOCK_HEADS)
@@ -40,14 +63,9 @@ def _own_slot(heads: tl.tensor, slots: tl.tensor, BLOCK_HEADS: tl.constexpr) -> 
 
 
 @triton.jit
-def _gate_pointers(g: tl.tuple, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
-    strides = g[1]
-    return (
-        g[0]
-        + batch.to(tl.int64) * strides[0]
-        + tokens.to(tl.int64)[None, :] * strides[1]
-        + head.to(tl.int64)[:, None] * strides[2]
-    )
+def _gate_pointers(g: Gates, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    row = g.pointer + batch.to(tl.int64) * (g.batch_stride_times_16 >> 4)
+    return row + tokens.to(tl.int64)[None, :] * g.token_stride + head.to(tl.int64)[:, None] * g.head_stride
 
 
 @triton.jit
@@ -77,11 +95,10 @@ def _find_segment(
     return origin, length, slot - origin // BLOCK - low, real
 
 
-@triton.jit(do_not_specialize=["count", "keys", "heads", "slots"])
+@triton.jit(do_not_specialize=["count", "keys", "heads", "slots", "schedule_size"])
 def sum_gates_kernel(
-    g: tl.tuple,
-    boundaries: tl.tensor | None,
-    boundary_strides: tl.tuple,
+    g: Gates,
+    boundaries: Boundaries | None,
     sums: tl.tensor,
     plan: tl.tensor,
     summary: tl.tensor | None,
@@ -89,23 +106,26 @@ def sum_gates_kernel(
     keys: tl.tensor,
     heads: tl.tensor,
     slots: tl.tensor,
+    schedule: tl.tensor,
+    schedule_size: tl.tensor,
     PACKED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     """Without a `summary` the plan is final. With one, it holds the diagonal alone until `prune_kernel` widens it."""
+    clear_schedule(schedule, schedule_size)
     batch, slot, head = _own_slot(heads, slots, BLOCK_HEADS)
     batch_head, live_head = batch * heads + head, head < heads
     if boundaries is None:
         origin, length, number, real = 0, keys, slot, slot >= 0
     else:
-        boundaries += batch.to(tl.int64) * boundary_strides[0]
-        origin, length, number, real = _find_segment(boundaries, boundary_strides[1], slot, count, keys, PACKED)
+        own = boundaries.pointer + batch.to(tl.int64) * boundaries.batch_stride
+        origin, length, number, real = _find_segment(own, boundaries.stride, slot, count, keys, PACKED)
 
     entry = plan_entry(plan, batch_head, slot, slots)
-    tl.store(entry, origin, live_head)
-    tl.store(entry + 1, length, live_head)
-    tl.store(entry + 2, number, live_head)
-    tl.store(entry + 3, real.to(tl.int32), live_head)
+    tl.store(entry + ORIGIN, origin, live_head)
+    tl.store(entry + LENGTH, length, live_head)
+    tl.store(entry + NUMBER, number, live_head)
+    tl.store(entry + REAL, real.to(tl.int32), live_head)
     tl.store(entry + FIRST_KEY_BLOCK, 0 if summary is None else number, live_head)
     tl.store(entry + LAST_QUERY_BLOCK, slots if summary is None else number, live_head)
 
@@ -135,8 +155,8 @@ def sum_gates_kernel(
 
 @triton.jit(do_not_specialize=["heads", "slots"])
 def grad_gates_kernel(
-    g: tl.tuple,
-    grad_g: tl.tuple,
+    g: Gates,
+    grad_g: Gates,
     plan: tl.tensor,
     rows: tl.tensor,
     tile_balance: tl.tensor,

@@ -11,7 +11,8 @@ One program owns one slot of one head.
 import triton
 import triton.language as tl
 
-from ..._common.attention.tiles import LOG2_E, head_of, load_rows
+from ..._common.attention.logits import LOG2_E
+from ..._common.attention.tiles import View, head_of, load_rows
 from .blocks import (
     BLOCK,
     FIRST_KEY_BLOCK,
@@ -24,6 +25,7 @@ from .blocks import (
     SUM_FIELDS,
     SUMMARY_FIELDS,
     TOTAL,
+    UNSPECIALIZED,
     field,
     load_block,
     plan_entry,
@@ -50,10 +52,10 @@ def _norms(rows: tl.tensor) -> tl.tensor:
     return _rounded_up(tl.sqrt(tl.sum(rows * rows, 1) + 1e-35))  # The constant covers squares that underflow.
 
 
-@triton.jit(do_not_specialize=["batch_heads", "heads", "group", "slots", "first_query", "window"])
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def bound_logits_kernel(
-    q: tl.tuple,
-    k: tl.tuple,
+    q: View,
+    k: View,
     sums: tl.tensor,
     plan: tl.tensor,
     summary: tl.tensor,
@@ -65,7 +67,7 @@ def bound_logits_kernel(
     window: tl.tensor,
     scale: tl.tensor,
     log_tol: tl.tensor,
-    SPEC: tl.constexpr,
+    CONFIG: tl.constexpr,
 ) -> None:
     batch_head, slot = tl.program_id(0) % batch_heads, tl.program_id(0) // batch_heads
     block = load_block(plan, batch_head, slot, slots)
@@ -85,10 +87,12 @@ def bound_logits_kernel(
         positions = start + tl.arange(0, BLOCK)
         is_key = positions < block.length
         is_query = is_key & (block.origin + positions >= first_query)
-        q_head = head_of(q, batch, head, block.origin - first_query, SPEC)
-        k_head = head_of(k, batch, head // group, block.origin, SPEC)
-        queries = load_rows(q_head, start, is_query, SPEC.key_size, SPEC.key_width).to(tl.float32) * (scale * LOG2_E)
-        keys = load_rows(k_head, start, is_key, SPEC.key_size, SPEC.key_width).to(tl.float32)
+        q_head = head_of(q, batch, head, block.origin - first_query, CONFIG)
+        k_head = head_of(k, batch, head // group, block.origin, CONFIG)
+        queries = load_rows(q_head, start, is_query, CONFIG.key_size, CONFIG.key_width).to(tl.float32) * (
+            scale * LOG2_E
+        )
+        keys = load_rows(k_head, start, is_key, CONFIG.key_size, CONFIG.key_width).to(tl.float32)
         query_norms, key_norms = _norms(queries), _norms(keys)
         own_logits = tl.sum(queries * keys, 1) - ROUNDING * query_norms * key_norms
         gates = sequence_fields(sums, batch_head, slot - block.number, slots, SUM_FIELDS, BLOCK)

@@ -1,7 +1,7 @@
 """Cuts the requests' live keys into splits of about equal size, from lengths that only the GPU knows.
 
-A *cohort* is a run of COHORT requests. It has `spare_slots` slots, plus one per request for rounding up, and deals them
-out in proportion to the lengths. Every program works that out for itself, which is cheaper than another launch.
+Each block of BLOCK_REQUESTS requests has `spare_slots` slots, plus one per request for rounding up, and assigns them in
+proportion to the lengths. Every program works that out for itself, which is cheaper than another launch.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-COHORT = tl.constexpr(128)
+BLOCK_REQUESTS = tl.constexpr(128)
+
+
+UNSPECIALIZED = ["batch", "capacity", "window", "spare_slots", "shortest", "slots", "heads"]
+
+
+class Positions(NamedTuple):
+    """One for each request."""
+
+    pointer: tl.tensor
+    stride: tl.tensor
 
 
 class Splits(NamedTuple):
-    """One request's share of its cohort's slots."""
+    """One request's share of its block's slots."""
 
     request: tl.tensor
     first_slot: tl.tensor
@@ -25,24 +35,24 @@ class Splits(NamedTuple):
 
 
 @triton.jit
-def _load_positions(positions: tl.tuple, requests: tl.tensor, batch: tl.tensor, limit: tl.tensor) -> tl.tensor:
-    values = tl.load(positions[0] + requests.to(tl.int64) * positions[1], requests < batch, 0)
+def _load_positions(positions: Positions, requests: tl.tensor, batch: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    values = tl.load(positions.pointer + requests.to(tl.int64) * positions.stride, requests < batch, 0)
     return tl.minimum(tl.maximum(values, 0), limit).to(tl.int32)
 
 
 @triton.jit
-def deal_slots(
-    cache_seqlens: tl.tuple,
-    seq_start: tl.tuple | None,
-    cohort: tl.tensor,
+def assign_slots(
+    cache_seqlens: Positions,
+    seq_start: Positions | None,
+    request_block: tl.tensor,
     batch: tl.tensor,
     capacity: tl.tensor,
     window: tl.tensor,
     spare_slots: tl.tensor,
     shortest: tl.tensor,
 ) -> Splits:
-    """The `Splits` of a whole cohort, as vectors."""
-    requests = cohort * COHORT + tl.arange(0, COHORT)
+    """The `Splits` of a whole block of requests, as vectors."""
+    requests = request_block * BLOCK_REQUESTS + tl.arange(0, BLOCK_REQUESTS)
     stops = _load_positions(cache_seqlens, requests, batch, capacity)
     lengths = tl.minimum(stops, window)
     if seq_start is not None:
@@ -53,12 +63,12 @@ def deal_slots(
 
 
 @triton.jit
-def pick(cohort: Splits, chosen: tl.tensor) -> Splits:
+def pick(block: Splits, chosen: tl.tensor) -> Splits:
     """The one request that is `chosen`, or zeros if none is."""
     return Splits(
-        tl.sum(tl.where(chosen, cohort.request, 0), 0),
-        tl.sum(tl.where(chosen, cohort.first_slot, 0), 0),
-        tl.sum(tl.where(chosen, cohort.count, 0), 0),
-        tl.sum(tl.where(chosen, cohort.stop, 0), 0),
-        tl.sum(tl.where(chosen, cohort.length, 0), 0),
+        tl.sum(tl.where(chosen, block.request, 0), 0),
+        tl.sum(tl.where(chosen, block.first_slot, 0), 0),
+        tl.sum(tl.where(chosen, block.count, 0), 0),
+        tl.sum(tl.where(chosen, block.stop, 0), 0),
+        tl.sum(tl.where(chosen, block.length, 0), 0),
     )

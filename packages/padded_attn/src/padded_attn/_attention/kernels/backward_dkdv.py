@@ -1,4 +1,4 @@
-"""grad_v[j] = sum_i P[i, j] grad_out[i] and grad_k[j] = scale sum_i dS[i, j] q[i]
+"""dv = P' grad_out and dk = scale dS' q
 
 One program owns one tile of keys of one key head. It visits the queries of every head of the group in turn, so the
 group is summed in registers. Tiles are transposed: keys lie on the rows, where a hidden one spoils only its own.
@@ -7,96 +7,88 @@ group is summed in registers. Tiles are transposed: keys lie on the rows, where 
 import triton
 import triton.language as tl
 
-from ..._common.attention.tiles import LOG2_E, assign_work, head_of, load_rows, load_whole_tile, store_rows
-from .tile_lists import DELTA, LSE, is_real, masked_tile, row_field, walk_queries, whole_tile
+from ..._common.attention.logits import LogitOptions, form_logits
+from ..._common.attention.matmuls import add_to_dk_and_dv, row_products
+from ..._common.attention.schedule import assign_work
+from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
+from .row_data import BIAS, DELTA, PADDING, row_field
+from .tile_lists import Mask, is_real
+from .walk import UNSPECIALIZED, is_in_order, masked_tile, walk_queries, whole_tile
 
 
-@triton.jit
-def _accumulate(
-    state: tl.tuple,
-    weights: tl.tensor,
-    values: tl.tensor,
-    queries: tl.tensor,
-    grads: tl.tensor,
-    delta: tl.tensor,
-    SPEC: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    grad_k, grad_v = state
-    grad_v = tl.dot(weights.to(grads.dtype), grads, grad_v, input_precision=SPEC.precision)
-    grad_logits = weights * (tl.dot(values, grads.T, input_precision=SPEC.precision) - delta[None, :])
-    return tl.dot(grad_logits.to(queries.dtype), queries, grad_k, input_precision=SPEC.precision), grad_v
-
-
-@triton.jit(do_not_specialize=["batch_heads", "heads", "queries", "keys", "reach", "wave"])
-def grad_keys_kernel(
-    q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
-    grad_out: tl.tuple,
-    grad_k: tl.tuple,
-    grad_v: tl.tuple,
-    q_descriptor: tl.tensor_descriptor | None,
-    grad_descriptor: tl.tensor_descriptor | None,
-    row_terms: tl.tensor,
+# A group of 1 is worth a kernel without the outer loop.
+@triton.jit(do_not_specialize=[name for name in UNSPECIALIZED if name != "group"])
+def backward_dkdv_kernel(
+    k: View,
+    v: View,
+    q: View,
+    grad_out: View,
+    dk: View,
+    dv: View,
+    first_descriptor: tl.tensor_descriptor | None,
+    second_descriptor: tl.tensor_descriptor | None,
+    row_data: tl.tensor,
     row_length: tl.tensor,
-    key_mask: tl.tuple | None,
-    query_mask: tl.tuple | None,
-    query_plan: tl.tensor | None,
+    key_mask: Mask | None,
+    query_mask: Mask | None,
+    query_lists: tl.tensor | None,
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,
-    reach: tl.tensor,
-    scale: tl.tensor,
+    causal_offset: tl.tensor,
     wave: tl.tensor,
-    SPEC: tl.constexpr,
+    logit_options: LogitOptions,
+    CONFIG: tl.constexpr,
 ) -> None:
-    STEP: tl.constexpr = SPEC.block_queries
-    batch_key_head, tile = assign_work(tl.program_id(0), batch_heads // group, tl.cdiv(keys, SPEC.block_keys), wave)
+    STEP: tl.constexpr = CONFIG.block_queries
+    tl.static_assert(PADDING % STEP == 0, "a tile's row data is read without a mask")
+    batch_key_head, tile = assign_work(tl.program_id(0), batch_heads // group, tl.cdiv(keys, CONFIG.block_keys), wave)
     batch, key_head = batch_key_head // (heads // group), batch_key_head % (heads // group)
-    start = tile * SPEC.block_keys
-    columns = start + tl.arange(0, SPEC.block_keys)
+    start = tile * CONFIG.block_keys
+    columns = start + tl.arange(0, CONFIG.block_keys)
     real = is_real(key_mask, batch, columns, keys)
-    walk = walk_queries(query_mask, query_plan, batch, start, tl.max(real.to(tl.int32)) != 0, queries, reach, SPEC)
-    key_tile = load_rows(head_of(k, batch, key_head, 0, SPEC), start, real, SPEC.key_size, SPEC.key_width)
-    values = load_rows(head_of(v, batch, key_head, 0, SPEC), start, real, SPEC.value_size, SPEC.value_width)
-    log2_scale = scale * LOG2_E
+    wanted = tl.max(real.to(tl.int32)) != 0
+    walk = walk_queries(query_mask, query_lists, batch, start, wanted, queries, causal_offset, CONFIG)
+    key_tile = load_rows(head_of(k, batch, key_head, 0, CONFIG), start, real, CONFIG.key_size, CONFIG.key_width)
+    values = load_rows(head_of(v, batch, key_head, 0, CONFIG), start, real, CONFIG.value_size, CONFIG.value_width)
 
-    state = (
-        tl.full([SPEC.block_keys, SPEC.key_width], 0, tl.float32),
-        tl.full([SPEC.block_keys, SPEC.value_width], 0, tl.float32),
-    )
+    key_sum = tl.full([CONFIG.block_keys, CONFIG.key_width], 0, tl.float32)
+    value_sum = tl.full([CONFIG.block_keys, CONFIG.value_width], 0, tl.float32)
     for member in range(group):
-        q_head = head_of(q, batch, key_head * group + member, 0, SPEC)
-        grad_head = head_of(grad_out, batch, key_head * group + member, 0, SPEC)
-        log_weights = row_field(row_terms, batch_key_head * group + member, row_length, LSE)
-        deltas = row_field(row_terms, batch_key_head * group + member, row_length, DELTA)
+        q_head = head_of(q, batch, key_head * group + member, 0, CONFIG)
+        grad_head = head_of(grad_out, batch, key_head * group + member, 0, CONFIG)
+        biases = row_field(row_data, batch_key_head * group + member, row_length, BIAS)
+        deltas = row_field(row_data, batch_key_head * group + member, row_length, DELTA)
 
-        number = whole_tile(query_plan, walk, 0)
+        number = whole_tile(query_lists, walk, 0)
         for index in range(walk.whole_tiles):
             position = number * STEP
-            number = whole_tile(query_plan, walk, index + 1)
+            number = whole_tile(query_lists, walk, index + 1)
             rows = position + tl.arange(0, STEP)
-            query_tile = load_whole_tile(q_head, q_descriptor, position, STEP, SPEC.key_size, SPEC.key_width)
-            grads = load_whole_tile(grad_head, grad_descriptor, position, STEP, SPEC.value_size, SPEC.value_width)
-            log_weight, delta = tl.load(log_weights + rows), tl.load(deltas + rows)
-            scores = tl.dot(key_tile, query_tile.T, input_precision=SPEC.precision)
-            weights = tl.exp2(scores * log2_scale - log_weight[None, :])
-            state = _accumulate(state, weights, values, query_tile, grads, delta, SPEC)
+            query_tile = load_whole_tile(q_head, first_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
+            grads = load_whole_tile(grad_head, second_descriptor, position, STEP, CONFIG.value_size, CONFIG.value_width)
+            bias, delta = tl.load(biases + rows), tl.load(deltas + rows)
+            weights = tl.exp2(form_logits(row_products(key_tile, query_tile, CONFIG), logit_options, bias[None, :]))
+            key_sum, value_sum, _ = add_to_dk_and_dv(
+                key_sum, value_sum, weights, values, query_tile, grads, delta, CONFIG
+            )
 
         for index in tl.range(walk.masked_tiles, num_stages=1):
-            position = masked_tile(query_plan, walk, index) * STEP
+            position = masked_tile(query_lists, walk, index) * STEP
             rows = position + tl.arange(0, STEP)
-            log_weight, delta = tl.load(log_weights + rows), tl.load(deltas + rows)
-            sees = log_weight != float("inf")
-            query_tile = load_rows(q_head, position, sees, SPEC.key_size, SPEC.key_width)
-            grads = load_rows(grad_head, position, sees, SPEC.value_size, SPEC.value_width)
-            scores = tl.dot(key_tile, query_tile.T, input_precision=SPEC.precision)
-            weights = tl.exp2(scores * log2_scale - log_weight[None, :])
-            weights = tl.where(columns[:, None] <= (rows + reach)[None, :], weights, 0.0)
-            state = _accumulate(state, weights, values, query_tile, grads, delta, SPEC)
+            bias, delta = tl.load(biases + rows), tl.load(deltas + rows)
+            live = bias != float("-inf")
+            query_tile = load_rows(q_head, position, live, CONFIG.key_size, CONFIG.key_width)
+            grads = load_rows(grad_head, position, live, CONFIG.value_size, CONFIG.value_width)
+            weights = tl.exp2(form_logits(row_products(key_tile, query_tile, CONFIG), logit_options, bias[None, :]))
+            weights = tl.where(is_in_order(rows[None, :], columns[:, None], causal_offset), weights, 0.0)
+            key_sum, value_sum, _ = add_to_dk_and_dv(
+                key_sum, value_sum, weights, values, query_tile, grads, delta, CONFIG
+            )
 
-    key_result, value_result = tl.where(real[:, None], state[0] * scale, 0.0), tl.where(real[:, None], state[1], 0.0)
-    store_rows(head_of(grad_k, batch, key_head, 0, SPEC), start, columns < keys, key_result, SPEC.key_size)
-    store_rows(head_of(grad_v, batch, key_head, 0, SPEC), start, columns < keys, value_result, SPEC.value_size)
+    key_sum = tl.where(real[:, None], key_sum * logit_options.scale, 0.0)
+    value_sum = tl.where(real[:, None], value_sum, 0.0)
+    store_rows(head_of(dk, batch, key_head, 0, CONFIG), start, columns < keys, key_sum, CONFIG.key_size)
+    store_rows(head_of(dv, batch, key_head, 0, CONFIG), start, columns < keys, value_sum, CONFIG.value_size)

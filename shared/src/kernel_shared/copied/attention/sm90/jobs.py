@@ -1,14 +1,16 @@
-"""What the loader hands to the math warpgroups beside the tiles: a job, and a few *terms* for each token.
+"""What the loader hands to the math warpgroups beside the tiles: a job, and a few fields of data for each token.
 
 All logarithms are to base 2. A job's first tiles, at least one, are *masked*, and the rest are *whole*. With q.k
 scaled, a logit is
 
-    whole:   q.k + resident BIAS + streamed BIAS
-    masked:  q.k + (resident COARSE + streamed COARSE) + (resident FINE + streamed BIAS)
+    q.k + resident BIAS + streamed BIAS
 
-so that large terms can cancel before they meet small ones. In the backward pass a query's BIAS and FINE include minus
-its log-sum-exp, and unless SETUP.gated that is the only term, given as BIAS. In a masked tile a query sees a key if
-`0 <= query POSITION - key POSITION < window`.
+where the `Config` says which of the two sides has a BIAS. In the backward pass a query's includes minus its
+log-sum-exp. If both sides have one, a masked tile splits them, so that large parts cancel before they meet small ones:
+
+    q.k + (resident COARSE + streamed COARSE) + (resident FINE + streamed BIAS)
+
+In a masked tile a query sees a key if `0 <= query POSITION - key POSITION < window`.
 """
 
 from typing import NamedTuple
@@ -16,10 +18,11 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..config import RESIDENT_TOKENS
 from .rings import Ring, buffer, make_ring, publish, stage, wait_free, wait_full
 
-RESIDENT = gl.constexpr(128)
-GROUP_ROWS = gl.constexpr(64)
+RESIDENT = gl.constexpr(RESIDENT_TOKENS)
+GROUP_ROWS = gl.constexpr(RESIDENT_TOKENS // 2)
 
 FIELDS = gl.constexpr(5)
 POSITION = gl.constexpr(0)
@@ -43,7 +46,7 @@ class Job(NamedTuple):
     """Negative when no job is left."""
     masked_tiles: gl.tensor
     loaded: gl.tensor
-    """Whether the resident tiles are sent."""
+    """Zero unless the resident tiles are sent."""
     batch: gl.tensor
     head: gl.tensor
     """The query head."""
@@ -53,47 +56,52 @@ class Job(NamedTuple):
     stop_row: gl.tensor
     """Only the rows between these two are stored."""
     place: gl.tensor
-    """The number of the resident tile, in the loader's own terms."""
+    """The number of the resident tile, as the loader counts them."""
     work: gl.tensor
     """The number that the job was claimed by."""
 
 
+_JOB_FIELDS = gl.constexpr(len(Job._fields))
+
+
 class Channel(NamedTuple):
-    """A ring whose items come with terms."""
+    """A ring whose items come with data for each token."""
 
     ring: Ring
-    terms: gl.shared_memory_descriptor
+    token_data: gl.shared_memory_descriptor
 
 
 @gluon.jit
-def with_terms(ring: Ring, TOKENS: gl.constexpr) -> Channel:
+def with_token_data(ring: Ring, TOKENS: gl.constexpr) -> Channel:
     return Channel(ring, gl.allocate_shared_memory(gl.float32, [ring.full.shape[0] * FIELDS, TOKENS], _UNSWIZZLED))
 
 
 @gluon.jit
-def term(channel: Channel, count: gl.tensor, FIELD: gl.constexpr) -> gl.shared_memory_descriptor:
-    return channel.terms.index(stage(channel.ring, count) * FIELDS + FIELD)
+def token_data(channel: Channel, count: gl.tensor, FIELD: gl.constexpr) -> gl.shared_memory_descriptor:
+    return channel.token_data.index(stage(channel.ring, count) * FIELDS + FIELD)
 
 
 @gluon.jit
 def loader_range(SIZE: gl.constexpr) -> gl.tensor:
+    gl.static_assert(SIZE % 32 == 0, "the loader is one warp")
     return gl.arange(0, SIZE, gl.BlockedLayout([SIZE // 32], [32], [1], [0]))
 
 
 @gluon.jit
-def put_term(channel: Channel, count: gl.tensor, FIELD: gl.constexpr, values: gl.tensor) -> None:
-    term(channel, count, FIELD).store(values.to(gl.float32, bitcast=True))
+def put_token_data(channel: Channel, count: gl.tensor, FIELD: gl.constexpr, values: gl.tensor) -> None:
+    token_data(channel, count, FIELD).store(values.to(gl.float32, bitcast=True))
 
 
 @gluon.jit
 def job_channel() -> Channel:
     words = gl.allocate_shared_memory(gl.int32, [_JOB_STAGES, _JOB_WORDS], _UNSWIZZLED)
-    return with_terms(make_ring(words, 1, 2), RESIDENT)
+    return with_token_data(make_ring(words, 1, 2), RESIDENT)
 
 
 @gluon.jit
 def post_job(jobs: Channel, count: gl.tensor, job: Job) -> None:
-    """Call `wait_free` and put the resident terms first."""
+    """Call `wait_free` and put the resident tokens' data first."""
+    gl.static_assert(_JOB_FIELDS <= _JOB_WORDS, "a job must fit its stage")
     index = gl.arange(0, _JOB_WORDS, gl.BlockedLayout([1], [32], [1], [0]))
     words = gl.zeros_like(index)
     for word in gl.static_range(len(job)):
@@ -120,15 +128,7 @@ def read_job(jobs: Channel, count: gl.tensor) -> Job:
     wait_full(jobs.ring, count)
     # Every thread holds every word, so picking one out costs nothing.
     words = buffer(jobs.ring, count).load(gl.BlockedLayout([_JOB_WORDS], [32], [4], [0]))
-    return Job(
-        _word(words, 0),
-        _word(words, 1),
-        _word(words, 2) != 0,
-        _word(words, 3),
-        _word(words, 4),
-        _word(words, 5),
-        _word(words, 6),
-        _word(words, 7),
-        _word(words, 8),
-        _word(words, 9),
-    )
+    fields: gl.tuple = ()
+    for index in gl.static_range(_JOB_FIELDS):
+        fields += (_word(words, index),)
+    return Job(*fields)

@@ -3,5 +3,5 @@
 
 One program stays on each multiprocessor and takes jobs from a counter. A job holds 128 *resident* tokens, and streams
 tiles of the other side past them. Two *math* warpgroups own 64 resident tokens each. One *loader* warp fills shared
-memory for them, and is the only part that knows about masks, sequences or gates: `terms.py` says what it hands over.
+memory for them, and is the only part that knows about masks, sequences or gates: `jobs.py` says what it hands over.
 """

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..pipelines import FIRST_REGISTERS
-from .jobs import GROUP_ROWS, Channel, job_channel, with_terms
+from ..launch import FIRST_REGISTERS
+from .jobs import GROUP_ROWS, Channel, job_channel, with_token_data
 from .rings import Ring, load_tile, publish, tile_ring
 
 ALL_REGISTERS = gl.constexpr(3 * FIRST_REGISTERS)
@@ -25,15 +25,20 @@ class Queues(NamedTuple):
 
 
 @gluon.jit
-def make_queues(resident: gl.tuple, streamed: gl.tuple, SETUP: gl.constexpr) -> Queues:
+def make_queues(resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr) -> Queues:
     """Takes the descriptors of the resident tensors, and of the two streamed ones."""
+    gl.static_assert(
+        CONFIG.registers % 8 == 0 and ALL_REGISTERS - 2 * CONFIG.registers >= 24,
+        "setmaxnreg takes multiples of 8 from 24 up",
+    )
+    gl.static_assert(CONFIG.first_stages >= 2 and CONFIG.second_stages >= 2, "a tile is awaited while the last is held")
     # Triton evaluates an annotated assignment twice, so a ring made in one would leave unused barriers.
-    ring = tile_ring(resident[0], 2 * SETUP.resident_stages, 1, 1)
+    ring = tile_ring(resident[0], 2 * CONFIG.resident_stages, 1, 1)
     rings: gl.tuple = (ring,)
     if len(resident) == 2:
-        rings = (ring, tile_ring(resident[1], 2 * SETUP.resident_stages, 1, 1))
-    first = with_terms(tile_ring(streamed[0], SETUP.first_stages, 2, 2), SETUP.step)
-    return Queues(job_channel(), rings, first, tile_ring(streamed[1], SETUP.second_stages, 1, 2))
+        rings = (ring, tile_ring(resident[1], 2 * CONFIG.resident_stages, 1, 1))
+    first = with_token_data(tile_ring(streamed[0], CONFIG.first_stages, 2, 2), CONFIG.block_streamed)
+    return Queues(job_channel(), rings, first, tile_ring(streamed[1], CONFIG.second_stages, 1, 2))
 
 
 @gluon.jit
@@ -52,7 +57,7 @@ def load_resident(
 def begin_tile(
     queues: Queues, count: gl.tensor, streamed: gl.tuple, batch: gl.tensor, head: gl.tensor, token: gl.tensor
 ) -> None:
-    """Put the tile's terms between this and `end_tile`."""
+    """Put the tokens' data between this and `end_tile`."""
     load_tile(queues.first.ring, count, streamed[0], batch, head, token)
 
 

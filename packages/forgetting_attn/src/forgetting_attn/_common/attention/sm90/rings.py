@@ -48,6 +48,9 @@ def tile_ring(
 ) -> Ring:
     ROWS: gl.constexpr = descriptor.block_shape[2]
     WIDTH: gl.constexpr = descriptor.block_shape[3]
+    gl.static_assert(
+        descriptor.dtype.primitive_bitwidth == 16 and WIDTH >= 64, "a row must fill the swizzle's 128 bytes"
+    )
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
     return make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, ROWS, WIDTH], LAYOUT), WRITERS, READERS)
 
@@ -100,6 +103,15 @@ def publish(ring: Ring, count: gl.tensor, ONLY_ASYNC: gl.constexpr = False) -> N
 @gluon.jit
 def wait_full(ring: Ring, count: gl.tensor, wanted: gl.tensor = True) -> None:
     mbarrier.wait(ring.full.index(stage(ring, count)), _phase(ring, count), pred=wanted)
+
+
+@gluon.jit
+def pin_next_wait(ring: Ring, count: gl.tensor) -> None:
+    """Keeps ptxas 12.8 from moving the next wait for a matmul above the exponentials, which should overlap that matmul.
+
+    The item must have arrived already, so that this costs nothing.
+    """
+    wait_full(ring, count)
 
 
 @gluon.jit

@@ -1,15 +1,27 @@
 # A copy of shared/src/kernel_shared/copied/attention/sm90/warpgroup.py. Edit that file and run `nox -s sync`.
 """The steps that the math warpgroups of all three kernels share. GROUP is 0 or 1. Resident tokens lie on the rows."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+from ..logits import LogitOptions, form_logits
 from ..tiles import Head
-from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, POSITION, Channel, Job, term
+from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, POSITION, Channel, Job, token_data
 from .rings import Ring, buffer, release, rewrite, wait_full
 
 _CLEANED_ROWS = gl.constexpr(32)
+
+
+class Tile(NamedTuple):
+    """Where the tokens' data for one step lies."""
+
+    jobs: Channel
+    job_count: gl.tensor
+    stream: Channel
+    count: gl.tensor
 
 
 @gluon.constexpr_function
@@ -47,8 +59,8 @@ def partial_sums(tile: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def row_sums(partial: gl.tensor, SETUP: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, result_layout(SETUP.step)))
+def row_sums(partial: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(gl.sum(partial, 1), gl.SliceLayout(1, result_layout(CONFIG.block_streamed)))
 
 
 @gluon.jit
@@ -68,11 +80,11 @@ def masked_tiles(job: Job) -> gl.tensor:
 
 
 @gluon.jit
-def take_resident(ring: Ring, count: gl.tensor, SETUP: gl.constexpr) -> gl.base_value:
+def take_resident(ring: Ring, count: gl.tensor, CONFIG: gl.constexpr) -> gl.base_value:
     """The left operand of `start_product`. End its use with `drop_resident`."""
     wait_full(ring, count)
-    if SETUP.in_registers:
-        operand = buffer(ring, count).load(gl.DotOperandLayout(0, result_layout(SETUP.step), 2))
+    if CONFIG.in_registers:
+        operand = buffer(ring, count).load(gl.DotOperandLayout(0, result_layout(CONFIG.block_streamed), 2))
         release(ring, count)
     else:
         operand = buffer(ring, count)
@@ -80,8 +92,8 @@ def take_resident(ring: Ring, count: gl.tensor, SETUP: gl.constexpr) -> gl.base_
 
 
 @gluon.jit
-def drop_resident(ring: Ring, count: gl.tensor, SETUP: gl.constexpr) -> None:
-    if not SETUP.in_registers:
+def drop_resident(ring: Ring, count: gl.tensor, CONFIG: gl.constexpr) -> None:
+    if not CONFIG.in_registers:
         release(ring, count)
 
 
@@ -93,46 +105,66 @@ def start_product(resident: gl.base_value, ring: Ring, count: gl.tensor) -> gl.t
 
 
 @gluon.jit
-def resident_term(
-    jobs: Channel, count: gl.tensor, FIELD: gl.constexpr, GROUP: gl.constexpr, SETUP: gl.constexpr
+def resident_data(
+    jobs: Channel, count: gl.tensor, FIELD: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    own = term(jobs, count, FIELD).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
-    return own.load(gl.SliceLayout(1, result_layout(SETUP.step)))
+    own = token_data(jobs, count, FIELD).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
+    return own.load(gl.SliceLayout(1, result_layout(CONFIG.block_streamed)))
 
 
 @gluon.jit
-def resident_positions(jobs: Channel, count: gl.tensor, GROUP: gl.constexpr, SETUP: gl.constexpr) -> gl.tensor:
-    return resident_term(jobs, count, POSITION, GROUP, SETUP).to(gl.int32, bitcast=True)
+def resident_positions(jobs: Channel, count: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    return resident_data(jobs, count, POSITION, GROUP, CONFIG).to(gl.int32, bitcast=True)
 
 
 @gluon.jit
-def resident_rows(GROUP: gl.constexpr, SETUP: gl.constexpr) -> gl.tensor:
-    return GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, result_layout(SETUP.step)))
+def resident_rows(GROUP: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    return GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, result_layout(CONFIG.block_streamed)))
 
 
 @gluon.jit
-def streamed_term(stream: Channel, count: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
-    return term(stream, count, FIELD).load(gl.SliceLayout(0, result_layout(stream.terms.shape[1])))
+def streamed_data(stream: Channel, count: gl.tensor, FIELD: gl.constexpr) -> gl.tensor:
+    return token_data(stream, count, FIELD).load(gl.SliceLayout(0, result_layout(stream.token_data.shape[1])))
 
 
 @gluon.jit
 def streamed_positions(stream: Channel, count: gl.tensor) -> gl.tensor:
-    return streamed_term(stream, count, POSITION).to(gl.int32, bitcast=True)
+    return streamed_data(stream, count, POSITION).to(gl.int32, bitcast=True)
 
 
 @gluon.jit
-def masked_gate_terms(
-    jobs: Channel, job_count: gl.tensor, stream: Channel, count: gl.tensor, GROUP: gl.constexpr, SETUP: gl.constexpr
+def tile_logits(
+    scores: gl.tensor,
+    options: LogitOptions,
+    row_bias: gl.tensor | None,
+    tile: Tile,
+    MASKED: gl.constexpr,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    coarse = (
-        resident_term(jobs, job_count, COARSE, GROUP, SETUP)[:, None] + streamed_term(stream, count, COARSE)[None, :]
-    )
-    fine = resident_term(jobs, job_count, FINE, GROUP, SETUP)[:, None] + streamed_term(stream, count, BIAS)[None, :]
-    return coarse + fine
+    """The logits as `jobs.py` defines them, unmasked. `row_bias` stands for the resident BIAS, held in registers."""
+    if MASKED and CONFIG.resident_bias and CONFIG.streamed_bias:
+        coarse = resident_data(tile.jobs, tile.job_count, COARSE, GROUP, CONFIG)[:, None]
+        coarse += streamed_data(tile.stream, tile.count, COARSE)[None, :]
+        fine = resident_data(tile.jobs, tile.job_count, FINE, GROUP, CONFIG)[:, None]
+        fine += streamed_data(tile.stream, tile.count, BIAS)[None, :]
+        logits = form_logits(scores, options, coarse + fine)
+    elif CONFIG.streamed_bias:
+        column_bias = streamed_data(tile.stream, tile.count, BIAS)[None, :]
+        logits = form_logits(scores, options, column_bias, None if row_bias is None else row_bias[:, None])
+    else:
+        logits = form_logits(scores, options, None if row_bias is None else row_bias[:, None])
+    return logits
 
 
 @gluon.jit
-def within_window(distance: gl.tensor, window: gl.tensor) -> gl.tensor:
+def is_visible(
+    tile: Tile, window: gl.tensor, KEYS_RESIDENT: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tensor:
+    """The mask of a masked tile."""
+    rows = resident_positions(tile.jobs, tile.job_count, GROUP, CONFIG)[:, None]
+    columns = streamed_positions(tile.stream, tile.count)[None, :]
+    distance = columns - rows if KEYS_RESIDENT else rows - columns
     return distance.to(gl.uint32) < gl.to_tensor(window).to(gl.uint32)
 
 
@@ -140,6 +172,7 @@ def within_window(distance: gl.tensor, window: gl.tensor) -> gl.tensor:
 def _zero_rows(tile: gl.shared_memory_descriptor, positions: gl.shared_memory_descriptor, hidden: gl.tensor) -> None:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     ROWS: gl.constexpr = tile.shape[0]
+    gl.static_assert(ROWS % _CLEANED_ROWS.value == 0, "a tile is cleaned in whole slices")
     for first in gl.static_range(0, ROWS, _CLEANED_ROWS):
         own = positions.slice(first, _CLEANED_ROWS).load(gl.SliceLayout(1, LAYOUT))
         kept_bits = gl.where(own.to(gl.int32, bitcast=True) == hidden, 0, -1).to(gl.int16)
@@ -155,7 +188,7 @@ def zero_hidden_rows(ring: Ring, stream: Channel, count: gl.tensor, HIDDEN: gl.c
     Both warpgroups do this and write the same values, so neither has to wait for the other.
     """
     if gl.max((streamed_positions(stream, count) == HIDDEN).to(gl.int32), 0) != 0:
-        rewrite(ring, count, _zero_rows, (term(stream, count, POSITION), HIDDEN))
+        rewrite(ring, count, _zero_rows, (token_data(stream, count, POSITION), HIDDEN))
 
 
 @gluon.jit
@@ -168,7 +201,7 @@ def row_addresses(
     exists = (rows >= job.first_row) & (rows < job.stop_row)
     if SIZE < WIDTH:
         exists &= features < SIZE
-    return head.pointer + rows * head.stride_token + features, exists
+    return head.pointer + rows * head.token_stride + features, exists
 
 
 @gluon.jit

@@ -1,0 +1,77 @@
+"""`backward_dq.py` for Hopper. `_common/attention/sm90` does the arithmetic."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ..._common.attention.logits import LogitOptions
+from ..._common.attention.sm90.backward_dq import DqOperands, backward_dq
+from ..._common.attention.sm90.jobs import (
+    NO_WINDOW,
+    Job,
+)
+from ..._common.attention.sm90.queues import ALL_REGISTERS, make_queues
+from ..._common.attention.tiles import View
+from . import row_data as row_layout
+from .key_loader_sm90 import Sources, load_keys
+from .row_data import row_field
+from .tile_lists import Mask
+from .walk import UNSPECIALIZED, Sizes
+
+
+class _Destination(NamedTuple):
+    row_data: gl.tensor
+    row_length: gl.tensor
+    heads: gl.tensor
+
+
+@gluon.jit
+def _save_row_data(
+    destination: _Destination, job: Job, rows: gl.tensor, bias: gl.tensor, delta: gl.tensor, _sums: gl.tensor
+) -> None:
+    batch_head, first_row = job.batch * destination.heads + job.head, destination.row_data + job.token
+    gl.store(row_field(first_row, batch_head, destination.row_length, row_layout.BIAS) + rows, bias)
+    gl.store(row_field(first_row, batch_head, destination.row_length, row_layout.DELTA) + rows, delta)
+
+
+@gluon.jit(do_not_specialize=UNSPECIALIZED)
+def backward_dq_kernel_sm90(
+    q: tma.tensor_descriptor,
+    grad_out: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    out: View,
+    dq: View,
+    schedule: gl.tensor,
+    lse: gl.tensor,
+    grad_lse: gl.tensor | None,
+    row_data: gl.tensor,
+    row_length: gl.tensor,
+    key_mask: Mask | None,
+    key_lists: gl.tensor | None,
+    batch_heads: gl.tensor,
+    heads: gl.tensor,
+    group: gl.tensor,
+    queries: gl.tensor,
+    keys: gl.tensor,
+    causal_offset: gl.tensor,
+    wave: gl.tensor,
+    logit_options: LogitOptions,
+    CONFIG: gl.constexpr,
+) -> None:
+    sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
+    operands = DqOperands(out, dq, logit_options, NO_WINDOW, _Destination(row_data, row_length, heads))
+    sources = Sources(sizes, wave, schedule, key_mask, key_lists, None, lse, grad_lse)
+    resident, streamed = (q, grad_out), (k, v)
+    queues = make_queues(resident, streamed, CONFIG)
+    gl.warp_specialize(
+        [
+            (backward_dq, (queues, operands, gl.constexpr(_save_row_data), 0, CONFIG)),
+            (backward_dq, (queues, operands, gl.constexpr(_save_row_data), 1, CONFIG)),
+            (load_keys, (queues, sources, resident, streamed, CONFIG)),
+        ],
+        [4, 1],
+        [CONFIG.registers, ALL_REGISTERS - 2 * CONFIG.registers],
+    )

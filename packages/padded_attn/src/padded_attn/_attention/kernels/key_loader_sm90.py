@@ -1,0 +1,93 @@
+"""The loader warp of the two Hopper kernels that hold queries and stream keys."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..._common.attention.logits import LOG2_E
+from ..._common.attention.schedule import assign_work
+from ..._common.attention.sm90.claims import first_work, next_work
+from ..._common.attention.sm90.jobs import (
+    BIAS,
+    DELTA,
+    HIDDEN_KEY,
+    HIDDEN_QUERY,
+    POSITION,
+    RESIDENT,
+    Job,
+    loader_range,
+    post_job,
+    post_stop,
+    put_token_data,
+)
+from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident
+from ..._common.attention.sm90.rings import wait_free
+from .tile_lists import Mask, is_real
+from .walk import Sizes, any_tile, walk_keys
+
+
+class Sources(NamedTuple):
+    sizes: Sizes
+    wave: gl.tensor
+    schedule: gl.tensor
+    key_mask: Mask | None
+    key_lists: gl.tensor | None
+    query_mask: Mask | None
+    lse: gl.tensor | None
+    """In the backward pass, where it shows which queries take part."""
+    grad_lse: gl.tensor | None
+
+
+@gluon.jit
+def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr) -> None:
+    BACKWARD: gl.constexpr = sources.lse is not None
+    jobs, sizes = queues.jobs, sources.sizes
+    tiles = gl.cdiv(sizes.queries, RESIDENT)
+    total = sizes.batch_heads * tiles
+    job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    work = first_work(sources.schedule, total, CONFIG)
+    while work < total:
+        batch_head, tile = assign_work(work, sizes.batch_heads, tiles, sources.wave)
+        batch, head = batch_head // sizes.heads, batch_head % sizes.heads
+        start = (tiles - 1 - tile) * RESIDENT
+        rows = start + loader_range(RESIDENT)
+        if BACKWARD:
+            offsets = (batch.to(gl.int64) * sizes.queries + rows) * sizes.heads + head
+            lse = gl.load(sources.lse + offsets, rows < sizes.queries, float("-inf"))
+            real = lse != float("-inf")
+        else:
+            real = is_real(sources.query_mask, batch, rows, sizes.queries) & (rows + sizes.causal_offset >= 0)
+        wanted = gl.max(real.to(gl.int32), 0) != 0
+        walk = walk_keys(
+            sources.key_mask, sources.key_lists, batch, start, wanted, sizes.keys, sizes.causal_offset, CONFIG
+        )
+        steps, masked_steps = walk.masked_tiles + walk.whole_tiles, gl.maximum(walk.masked_tiles, 1)
+
+        wait_free(jobs.ring, job_count)
+        put_token_data(jobs, job_count, POSITION, gl.where(real, rows + sizes.causal_offset, HIDDEN_QUERY))
+        if BACKWARD:
+            put_token_data(jobs, job_count, BIAS, gl.where(real, -LOG2_E * lse, float("-inf")))
+            if sources.grad_lse is None:
+                put_token_data(jobs, job_count, DELTA, gl.zeros_like(lse))
+            else:
+                put_token_data(jobs, job_count, DELTA, -gl.load(sources.grad_lse + offsets, real, 0.0))
+        job = Job(steps, masked_steps, steps > 0, batch, head, start, 0, sizes.queries - start, 0, work)
+        post_job(jobs, job_count, job)
+        job_count += 1
+        if steps > 0:
+            load_resident(queues, query_count, resident, batch, head, start)
+            query_count += 1
+
+        key_head = head // sizes.group
+        for index in range(steps):
+            position = any_tile(sources.key_lists, walk, index) * CONFIG.block_streamed
+            begin_tile(queues, count, streamed, batch, key_head, position)
+            if index < masked_steps:
+                columns = position + loader_range(CONFIG.block_streamed)
+                positions = gl.where(is_real(sources.key_mask, batch, columns, sizes.keys), columns, HIDDEN_KEY)
+                put_token_data(queues.first, count, POSITION, positions)
+            end_tile(queues, count, streamed, batch, key_head, position)
+            count += 1
+        work = next_work(sources.schedule, total, CONFIG)
+    post_stop(jobs, job_count)

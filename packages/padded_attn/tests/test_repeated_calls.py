@@ -1,0 +1,62 @@
+"""A call that repeats an earlier one's layouts and options skips everything but its launches, and no other call does."""
+
+import pytest
+import torch
+
+from kernel_shared import assert_close, testing
+from kernel_shared.repeated_calls import assert_every_parameter_counts
+from kernel_shared.testing import assert_same_bits, output_and_grads, recorded_preparations
+from padded_attn import padded_attention, reference
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.usefixtures("kernels")
+def test_every_parameter_counts(device, make_inputs, training):
+    first, second = ([x.requires_grad_(training) for x in make_inputs(keys=20)] for _ in range(2))
+    masks = [torch.arange(20, device=device)[None] % step > 0 for step in (3, 4)]
+    arguments = dict(zip("qkv", first, strict=True), key_mask=masks[0], scale=0.1)
+    changes = dict(zip("qkv", second, strict=True), key_mask=masks[1], query_mask=masks[0])
+    assert_every_parameter_counts(
+        padded_attention, arguments, changes | {"causal": True, "scale": 0.9, "return_lse": True}
+    )
+
+
+@pytest.mark.parametrize("mask_shape", [(2, 40), (2, 1, 1, 40)])
+def test_repeated_calls_see_new_tensors_and_layouts(device, make_inputs, mask_shape):
+    with recorded_preparations() as prepared:
+        for layout in (torch.clone, torch.clone, testing.scrambled, testing.scrambled, torch.clone):
+            inputs, mask = make_inputs(2, 40), torch.rand(mask_shape, device=device) > 0.2
+            actual = padded_attention(*map(layout, inputs), layout(mask), return_lse=True)
+            expected = reference.padded_attention(*(x.double() for x in inputs), mask, return_lse=True)
+            for got, wanted in zip(actual, expected, strict=True):
+                assert_close(got, wanted)
+    assert len(prepared) == 2
+    with pytest.raises(TypeError, match="causal must be a bool"):
+        padded_attention(*inputs, mask, causal=0, return_lse=True)
+    by_reference = padded_attention(*inputs, mask, return_lse=True, backend="reference")
+    assert_same_bits(by_reference, reference.padded_attention(*inputs, mask, return_lse=True))
+    assert padded_attention(inputs[0].requires_grad_(), *inputs[1:], mask, return_lse=True)[0].grad_fn
+
+
+@pytest.mark.usefixtures("kernels")
+def test_training_under_autocast_is_prepared_once_and_lists_the_masks_once(device, make_inputs, make_mask, launched):
+    inputs, mask = make_inputs(keys=140, heads=(1, 1), dtype=torch.float32), make_mask(140, [(3, 135)])
+
+    def step():
+        with torch.autocast(device.type, torch.float16):
+            return output_and_grads(lambda *x: padded_attention(*x, mask, query_mask=mask), inputs, inputs[0])
+
+    first = step()
+    assert launched.count("tile_lists_kernel") == 1
+    with recorded_preparations() as prepared:
+        assert_same_bits(step(), first)
+    assert not prepared
+
+
+@pytest.mark.usefixtures("kernels")
+def test_a_graph_that_is_kept_gives_its_gradients_again(make_inputs, make_mask):
+    inputs = [x.requires_grad_() for x in make_inputs(2, 140, (2, 2))]
+    out = padded_attention(*inputs, make_mask(140, [(0, 140)], [(9, 99)]))
+    first, second = (torch.autograd.grad(out, inputs, out.detach(), retain_graph=True) for _ in range(2))
+    assert all(gradient.isfinite().all() for gradient in first)
+    assert_same_bits(second, first)
