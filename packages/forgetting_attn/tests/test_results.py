@@ -9,7 +9,7 @@ import torch
 from forgetting_attn import parallel_forgetting_attn, reference
 from forgetting_attn._attention import tuning
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, scrambled, spread_out
+from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, prefer_family, scrambled, spread_out
 
 gpu = pytest.mark.gpu
 REQUIRED_RMS = [0.004, 0.005, 0.005, 0.005, 0.005]
@@ -104,6 +104,8 @@ TABLES = {
 def test_every_tile_row(device, make_inputs, check, monkeypatch, launched, name, width):
     if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("these rows need Hopper's shared memory")
+    if name == "pipelined":
+        prefer_family("pipelined", tuning, device, monkeypatch)
     for selector, table in zip(("forward", "backward_dq", "backward_dkdv"), TABLES[name], strict=True):
         if width in table:
             monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])

@@ -1,7 +1,6 @@
 """Which keys a query sees: windows, fewer queries than keys, left padding and packed sequences."""
 
 import itertools
-import math
 
 import pytest
 import torch
@@ -109,15 +108,13 @@ def test_decreasing_boundaries_touch_nothing_outside_their_tensors(device, make_
     inputs = [x[:, 300:600] for x in padded]
     guards = []
 
-    def guarded(like, shape, dtype=None, device=None):
-        if device is not None:  # The interpreter's own call.
-            return like.new_zeros(shape, device=device)
+    def guarded(like, device):
         # Zeros, since some rows may stay unwritten.
-        buffer = like.new_zeros(math.prod(shape) + 2 * 65536, dtype=dtype)
+        buffer = torch.zeros(like.numel() + 2 * 65536, dtype=like.dtype, device=device)
         guards.extend((buffer[:65536].fill_(7), buffer[-65536:].fill_(7)))
-        return buffer[65536:-65536].view(shape)
+        return lambda: buffer[65536:-65536].view(like.shape).detach()
 
-    monkeypatch.setattr(torch.Tensor, "new_empty", guarded)
+    monkeypatch.setattr("forgetting_attn._common.internals.allocator", guarded)
     cu_seqlens = torch.tensor([0, 290, 10, 9000, -4, 300], device=device)
     out, *_ = output_and_grads(lambda *x: parallel_forgetting_attn(*x, cu_seqlens=cu_seqlens), inputs, inputs[0])
     assert out.any() and out.isfinite().all()

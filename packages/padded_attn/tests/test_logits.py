@@ -58,7 +58,7 @@ def test_huge_equal_logits_give_the_mean_with_the_keys_split(make_inputs, make_m
     q, k, v = make_inputs(keys=600, heads=(1, 1), dtype=torch.bfloat16, queries=1)
     out = padded_attention(q.fill_(size), k.fill_(size), v, make_mask(600, [(0, 65)]))
     assert_close(out, v[:, :65].double().mean(1, keepdim=True))
-    assert "merge_kernel" in launched
+    assert "combine_kernel" in launched
 
 
 @each_family

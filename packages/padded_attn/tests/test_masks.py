@@ -57,7 +57,7 @@ def test_each_row_of_a_batch_has_its_own_mask(make_inputs, make_mask, check):
     check(make_inputs(3, 300, (2, 2)), mask, query_mask=mask)
 
 
-def test_a_mask_longer_than_one_step_of_the_plan(make_inputs, make_mask, check):
+def test_a_mask_longer_than_one_step_of_its_listing(make_inputs, make_mask, check):
     check(make_inputs(1, 16500, (1, 1), queries=2), make_mask(16500, [(5, 200), (8100, 8330), (16380, 16500)]))
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, scrambled, spread_out
+from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, prefer_family, scrambled, spread_out
 from padded_attn import padded_attention, reference
 from padded_attn._attention import tuning
 
@@ -87,6 +87,8 @@ def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, laun
         and torch.cuda.get_device_capability()[0] != 9
     ):
         pytest.skip("these rows need a Hopper GPU")
+    if name in ("pipelined", "short"):
+        prefer_family("pipelined", tuning, device, monkeypatch)
     for selector, table in zip(("forward", "backward_dq", "backward_dkdv"), TABLES[name], strict=True):
         if width in table:
             monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
@@ -190,3 +192,9 @@ def test_the_forward_pass_allocates_little_beyond_its_results(device, make_input
     mask = torch.rand(2, 4096, device=device) > 0.01
     results = q.nbytes + 4 * q[..., 0].numel()
     assert peak_bytes(lambda: padded_attention(q, k, v, mask, query_mask=mask)) - results < 0.01 * q.nbytes
+
+
+def test_a_selected_row_that_cannot_run_is_refused(make_inputs, monkeypatch):
+    monkeypatch.setattr(tuning, "select_forward", lambda _: tuning.PIPELINED_FORWARD[64])
+    with pytest.raises(ValueError, match="the Hopper kernels cannot run"):
+        padded_attention(*make_inputs(dtype=torch.float32))

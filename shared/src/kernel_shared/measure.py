@@ -112,7 +112,8 @@ def _failed(case: Case, error: Exception) -> Measurement:
 def _prepared(prepare: Prepare) -> Callable[[], Any]:
     torch.manual_seed(0)
     forget_prepared_calls()
-    compile_only_what_runs()
+    if case.precompile:  # Otherwise the compiling is what is timed.
+        compile_only_what_runs()
     return prepare()
 
 

@@ -1,6 +1,7 @@
 """Compiles a call's kernels side by side. Most of that time is spent outside Python, so threads are enough."""
 
 import contextvars
+from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -8,32 +9,40 @@ import torch
 import triton
 
 from .device import on_device
+from .internals import variant_of
 from .recorder import Launch, Recorder
+
+_COMPILED: dict[Hashable, Any] = {}
 
 
 def compile_launches(recorder: Recorder, device: torch.device) -> list[Any]:
     """The compiled kernel of each launch. `device` must be current."""
-    with ThreadPoolExecutor() as threads:
+    launches = _launches(recorder)
+    variants = [variant_of(launch.kernel, launch.arguments, launch.options) for launch in launches]
+    if None in (kernels := [_COMPILED.get(variant) for variant in variants]):
         # In a new context, because Triton's mode does not nest, and stays on if its block is interrupted.
-        kernels = contextvars.Context().run(_compile, recorder, threads)
-        if not any(isinstance(kernel, triton.FutureKernel) for kernel in kernels):
-            return kernels
-        # Triton 3.6 builds a C module for each kernel that it loads. An error recurs when its kernel is needed.
-        for kernel in set(kernels):
-            threads.submit(_load, kernel, device)
-        threads.shutdown()
-        return [_finished(_warm_up(launch)) for launch in _launches(recorder)]
+        contextvars.Context().run(_compile_and_load, recorder, device)
+        kernels = [_finished(_warm_up(launch)) for launch in launches]  # Any error comes up again here.
+        _COMPILED.update({variant: kernel for variant, kernel in zip(variants, kernels, strict=True) if variant})
+    return kernels
 
 
-def _compile(recorder: Recorder, threads: ThreadPoolExecutor) -> list[Any]:
-    with triton.AsyncCompileMode(threads, ignore_errors=True):
-        kernels = [_warm_up(launch) for launch in _launches(recorder)]
-        if any(isinstance(kernel, triton.FutureKernel) for kernel in kernels):
+def _compile_and_load(recorder: Recorder, device: torch.device) -> None:
+    with ThreadPoolExecutor() as threads:
+        with triton.AsyncCompileMode(threads, ignore_errors=True):
+            if not (pending := _start(recorder)):
+                return
             later = Recorder(recorder.device, recorder.for_autograd)
             for launcher in recorder.expected:
                 launcher(later)
-            kernels += [_warm_up(launch) for launch in _launches(later)]
-    return kernels
+            pending |= _start(later)
+        for kernel in pending:  # Triton 3.6 builds a C module for each kernel that it loads.
+            threads.submit(_load, kernel, device)
+
+
+def _start(recorder: Recorder) -> set[Any]:
+    kernels = map(_warm_up, _launches(recorder))
+    return {kernel for kernel in kernels if isinstance(kernel, triton.FutureKernel)}
 
 
 def _launches(recorder: Recorder) -> list[Launch]:

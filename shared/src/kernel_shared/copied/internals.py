@@ -6,7 +6,7 @@ Triton is imported at the first launch. With a release that is not listed here, 
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -136,6 +136,16 @@ def is_known_triton() -> bool:
     import triton
 
     return ".".join(triton.__version__.split(".")[:2]) in _KNOWN_TRITONS
+
+
+def variant_of(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable | None:
+    """All that Triton would compile a kernel for on the current GPU, found in a third of the time of its own look-up."""
+    if not is_known_triton():
+        return None
+    from triton.runtime import driver
+
+    specialize = kernel.device_caches[driver.active.get_current_device()][-1]  # One for each kernel and GPU.
+    return specialize, *specialize(*arguments)[1], *options.items()
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.attention.config import RESIDENT_TOKENS, Pipeline, Problem, describe, padded_width
+from .._common.attention.config import RESIDENT_TOKENS, Pipeline, Problem, Tiles, describe, padded_width
 from .._common.attention.launch import block_sizes, launch_attention, vectorizable, with_length
 from .._common.attention.logits import LogitOptions
 from .._common.attention.splits import STATISTICS, Partials
@@ -49,14 +49,12 @@ def forward(
         options = options._replace(causal=False)
     row = tuning.select_forward(problem)
 
-    pipelined, (_, block_keys) = isinstance(row, Pipeline), block_sizes(row)
-    # Alone, the lists of two tiles are not worth a launch.
-    uses_lists = pipelined or (key_mask is not None and problem.keys > 2 * block_keys)
+    block_keys, uses_workspace = block_sizes(row)[1], _uses_workspace(row, key_mask, problem.keys)
     workspace = None
-    if recorder.for_autograd and (uses_lists or key_mask is not None or query_mask is not None):
+    if recorder.for_autograd and (uses_workspace or any(_backward_uses_workspace(whole, key_mask, query_mask))):
         workspace = make_workspace(recorder, whole, key_mask, query_mask)
-    elif uses_lists:
-        workspace = make_workspace(recorder, whole, key_mask, None, key_tiles=[block_keys])
+    elif uses_workspace:
+        workspace = make_workspace(recorder, whole, key_mask, None, tile=block_keys)
 
     portable: dict[str, Any] = {}
     splits, partials, width = tuning.count_splits(problem), None, padded_width(problem.value_size)
@@ -78,7 +76,7 @@ def forward(
         lse=lse,
         query_mask=as_mask(row_mask),
         key_mask=as_mask(key_mask),
-        key_lists=workspace.key_lists.get(block_keys) if workspace is not None and uses_lists else None,
+        key_lists=workspace.key_lists.get(block_keys) if workspace is not None and uses_workspace else None,
         **portable,
     )
     if partials is not None:
@@ -113,10 +111,12 @@ def backward(
     problem = describe(recorder.device, q, k, v, grad_out)
     dq_row, dkdv_row = tuning.select_backward_dq(problem), tuning.select_backward_dkdv(problem)
     schedule, key_lists, query_lists = None, None, None
-    if Pipeline in (type(dq_row), type(dkdv_row)) or key_mask is not None or query_mask is not None:
-        workspace = make_workspace(recorder, problem, key_mask, query_mask, filled=forward_workspace)
-        schedule, key_lists = workspace.memory, workspace.key_lists.get(block_sizes(dq_row)[1])
-        query_lists = workspace.query_lists.get(block_sizes(dkdv_row, keys_resident=True)[1])
+    if any(uses := _backward_uses_workspace(problem, key_mask, query_mask)):
+        schedule, of_keys, of_queries = make_workspace(
+            recorder, problem, key_mask, query_mask, filled=forward_workspace
+        )
+        key_lists = of_keys.get(block_sizes(dq_row)[1]) if uses[0] else None
+        query_lists = of_queries.get(block_sizes(dkdv_row, keys_resident=True)[1]) if uses[1] else None
 
     row_length = round_up(problem.queries, PADDING.value)
     row_data = recorder.empty((problem.batch * problem.heads, ROW_FIELDS.value, row_length), torch.float32)
@@ -148,6 +148,20 @@ def backward(
         resident_tokens=problem.keys,
         query_mask=as_mask(query_mask),
         query_lists=query_lists,
+    )
+
+
+def _uses_workspace(
+    row: Tiles | Pipeline, mask: Tensor | None, streamed_tokens: int, keys_resident: bool = False
+) -> bool:
+    """A Hopper kernel needs the schedule. The lists of just two tiles would cost more than they save."""
+    return isinstance(row, Pipeline) or (mask is not None and streamed_tokens > 2 * block_sizes(row, keys_resident)[1])
+
+
+def _backward_uses_workspace(problem: Problem, key_mask: Tensor | None, query_mask: Tensor | None) -> tuple[bool, bool]:
+    return (
+        _uses_workspace(tuning.select_backward_dq(problem), key_mask, problem.keys),
+        _uses_workspace(tuning.select_backward_dkdv(problem), query_mask, problem.queries, keys_resident=True),
     )
 
 

@@ -1,6 +1,5 @@
 """The int32 memory that one launch prepares for a call's other kernels: a schedule, and the masks' tile lists."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,8 @@ from .._common.recorder import ALIGNMENT, Recorder
 from .._common.sizes import ceil_div, round_up
 from .kernels.tile_lists import LIST_FIELDS, Listing, Mask, tile_lists_kernel
 
-TILE_SIZES = (16, 32, 64, 128)
+_TILE_SIZES = {2: (32, 64, 128), 4: (16, 32)}
+"""All those in the tile tables, by the bytes of an element. Another size would work, but without lists."""
 
 
 class Workspace(NamedTuple):
@@ -30,21 +30,20 @@ def make_workspace(
     key_mask: Tensor | None,
     query_mask: Tensor | None,
     *,
-    key_tiles: Sequence[int] = TILE_SIZES,
-    query_tiles: Sequence[int] = TILE_SIZES,
+    tile: int | None = None,
     filled: Tensor | None = None,
 ) -> Workspace:
-    """Lists for every size of tile serve a backward pass too, whichever tiles it selects. They cost only programs.
+    """Without a `tile`, it has lists for every size of tile, and so serves a backward pass whichever that selects.
 
-    `filled` is the memory of an earlier workspace for the same sizes.
+    `filled` is the memory of an earlier workspace for the same problem.
     """
-    sides = [(key_mask, problem.keys, key_tiles), (query_mask, problem.queries, query_tiles)]
     size = schedule_size = MARKS.value + problem.batch * problem.heads * ceil_div(problem.queries, RESIDENT_TOKENS)
+    tiles = _TILE_SIZES[problem.dtype.itemsize] if tile is None else (tile,)
     starts: list[dict[int, int]] = [{}, {}]
-    for side, (mask, length, tiles) in zip(starts, sides, strict=True):
-        for tile in () if mask is None else tiles:
-            side[tile] = round_up(size, ALIGNMENT)
-            size = side[tile] + problem.batch * LIST_FIELDS.value * (ceil_div(length, tile) + 1)
+    for side, mask, length in zip(starts, (key_mask, query_mask), (problem.keys, problem.queries), strict=True):
+        for each in () if mask is None else tiles:
+            side[each] = round_up(size, ALIGNMENT)
+            size = side[each] + problem.batch * LIST_FIELDS.value * (ceil_div(length, each) + 1)
     memory = recorder.empty((size,), torch.int32) if filled is None else filled
     lists = [{tile: memory[start:] for tile, start in side.items()} for side in starts]
     if filled is None:

@@ -25,6 +25,8 @@ FIRST_REGISTERS = 168
 # Half of an H100's L2 cache, which is what one of its two partitions holds.
 _WAVE_BYTES = 24 << 20
 
+_find_kernel = functools.cache(pkgutil.resolve_name)  # Gluon is imported only if it is used.
+
 
 def launch_attention(
     recorder: Recorder,
@@ -59,7 +61,7 @@ def launch_attention(
         tma = row.tma and all(map(suits_tma, streamed))
         first, second = (TensorDescriptor(x, *_tma_layout(x, block_streamed)) if tma else None for x in streamed)
         recorder.launch(
-            pkgutil.resolve_name(f"{package}.kernels.{name}:{name}_kernel"),
+            _find_kernel(f"{package}.kernels.{name}:{name}_kernel"),
             jobs,
             *map(view, (*resident, *streamed, *others)),
             **arguments,
@@ -76,11 +78,11 @@ def launch_attention(
     descriptors = [_gluon_descriptor(x, RESIDENT_TOKENS // 2) for x in resident]
     descriptors += [_gluon_descriptor(x, block_streamed) for x in streamed]
     # The backward pass gives each query minus its log-sum-exp as a bias.
-    biases = {"resident_bias": gated or name == "backward_dq", "streamed_bias": gated or keys_resident}
-    careful = config._replace(**row._asdict() | biases | {"optimistic": False})
+    biased = config._replace(resident_bias=gated or name == "backward_dq", streamed_bias=gated or keys_resident)
+    careful = biased._replace(**row._replace(optimistic=False)._asdict())
     for config in (careful._replace(optimistic=True), careful._replace(retry=True)) if optimistic else (careful,):
         recorder.launch(
-            pkgutil.resolve_name(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
+            _find_kernel(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
             min(jobs, problem.device.multiprocessors),
             *descriptors,
             *map(view, others),
