@@ -4,6 +4,7 @@ The interpreter stores bfloat16 and FP8 values as unsigned integers, and would a
 Here they are decoded to float32 around every operation, and rounded back to nearest even.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -145,6 +146,12 @@ def _prepare_each_module_once() -> None:
     interpreter.InterpretedFunction.__call__ = call
 
 
+def _skip_overflow_checks() -> None:
+    """The interpreter repeats all integer arithmetic in 64 bits, for an assertion that only debug mode makes."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+
+
 @functools.cache
 def install() -> None:
     """Apply the corrections. Call it before the first launch; further calls do nothing."""
@@ -156,5 +163,6 @@ def install() -> None:
     _allow_run_time_loop_bounds()
     _allow_constants_on_the_left()
     _prepare_each_module_once()
+    _skip_overflow_checks()
     interpreter.computes_like_a_gpu = True  # Without this mark, the packages refuse what the interpreter gets wrong.
     np.seterr(all="ignore")  # Masked-out lanes overflow and divide by zero, as they do on a GPU.

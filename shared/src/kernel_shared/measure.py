@@ -51,6 +51,8 @@ class Measurement(NamedTuple):
 def measure(cases: Sequence[Case]) -> Iterator[Measurement]:
     """Time each case. Call this before the process has used the GPU, since it forks."""
     compile_in_parallel(cases)
+    if any(case.precompile for case in cases):  # Otherwise the compiling is what is timed.
+        compile_only_what_runs()
     if not torch.cuda.is_available():
         raise SystemExit("Timing needs a GPU, and torch sees none.")
     baseline: dict[str, list[torch.Tensor]] = {}
@@ -112,8 +114,6 @@ def _failed(case: Case, error: Exception) -> Measurement:
 def _prepared(prepare: Prepare) -> Callable[[], Any]:
     torch.manual_seed(0)
     forget_prepared_calls()
-    if case.precompile:  # Otherwise the compiling is what is timed.
-        compile_only_what_runs()
     return prepare()
 
 
@@ -132,6 +132,7 @@ def compile_in_parallel(cases: Sequence[Case]) -> None:
     cases = [case for case in cases if case.precompile]
     if not cases:
         return
+    compile_only_what_runs()
     context = multiprocessing.get_context("fork")
     next_case = context.Value("i", 0)
 

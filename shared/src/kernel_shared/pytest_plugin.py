@@ -4,7 +4,9 @@ Markers: `gpu` for a test that needs a real GPU, such as one at full size. `quic
 nox sessions `quick` and `pytorch`. Fixtures: `device`, `backend`, `launched`, and `draws` for a property test.
 """
 
+import itertools
 import os
+from collections import Counter
 from collections.abc import Iterator
 
 import pytest
@@ -12,6 +14,8 @@ import torch
 
 from .draws import Draws
 from .testing import compile_only_what_runs, forget_prepared_calls, watch_launches
+
+_SLOWEST_FILES = 10
 
 ON_GPU = torch.cuda.is_available()
 # Triton reads this when it is first imported, which a conftest.py may do before any hook has run.
@@ -43,6 +47,20 @@ def pytest_report_header() -> str:
 
     where = torch.cuda.get_device_name() if ON_GPU else "Triton's interpreter (no GPU)"
     return f"kernels run on: {where}; torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    """Say where the time went, by suite and by file. Parallel workers' times add up."""
+    files: Counter[str] = Counter()
+    suites: Counter[str] = Counter()
+    for report in itertools.chain.from_iterable(terminalreporter.stats.values()):
+        if isinstance(report, pytest.TestReport):
+            files[report.fspath] += report.duration  # type: ignore[assignment]
+            suites[report.fspath.partition("/tests/")[0]] += report.duration  # type: ignore[assignment]
+    if len(files) > _SLOWEST_FILES:
+        terminalreporter.section("seconds by suite, and the slowest files")
+        for name, seconds in (*suites.most_common(), *files.most_common(_SLOWEST_FILES)):
+            terminalreporter.write_line(f"{seconds:6.0f}  {name}")
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from vllm_omni.diffusion.attention.backends.abstract import AttentionBackend, AttentionImpl, AttentionMetadata
 
 from .._common.attention.heads import LARGEST_HEAD_SIZE
-from .vllm_omni import PaddedAttentionImpl
+from ._vllm_omni_impl import PaddedAttentionImpl
 
 
 class _HostedImpl(PaddedAttentionImpl, AttentionImpl):  # type: ignore[misc]
