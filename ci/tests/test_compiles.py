@@ -24,6 +24,7 @@ from kernel_shared.compile_only import compiling_for
 
 def compile_nothing(source, **_):
     compiles.append((source.name, threading.current_thread()))
+    source.make_ir()
     time.sleep(0.1)
     return mock.MagicMock()
 
@@ -35,6 +36,8 @@ def train(name, tokens, size):
         out = package.parallel_forgetting_attn(q, k, k, torch.empty(2, tokens, 6))
     out.sum().backward()
 
+from triton.experimental.gluon._runtime import GluonASTSource
+triton.compiler.ASTSource.make_ir = GluonASTSource.make_ir = lambda _: None
 triton.compiler.compile, package = compile_nothing, importlib.import_module(sys.argv[1])
 for gpu, size in (("sm90", 64), ("sm90", 128), ("sm86", 128)):
     with compiling_for(gpu, package):
@@ -45,6 +48,31 @@ for gpu, size in (("sm90", 64), ("sm90", 128), ("sm86", 128)):
         for tokens in (*range(2, 300, 5), 64, 128, 256, 1024, 1025, 5000):
             train(sys.argv[1], tokens, size)
             assert not compiles, (gpu, size, tokens, compiles)
+"""
+
+WITH_FAULTS = """
+import threading, pytest, torch, triton, rotary
+from unittest import mock
+from kernel_shared.compile_only import compiling_for
+
+def rotate(size):
+    x = torch.empty(8, 2, size)
+    rotary.apply_rotary_pos_emb(x, x, x[:, 0], x[:, 0])
+
+def after_the_main_thread():
+    threading.main_thread().join()
+    with compiling_for("sm86", rotary) as usage:
+        rotate(64)
+    print("late", len(usage))
+
+with compiling_for("sm86", rotary) as usage:
+    driver = triton.runtime.driver.active
+    for size, (owner, name) in ((16, (triton.compiler, "compile")), (32, (driver, "load_binary"))):
+        with mock.patch.object(owner, name, side_effect=OSError("full")), pytest.raises(OSError, match="full"):
+            rotate(size)
+        rotate(size)
+    assert len(usage) == 2
+threading.Thread(target=after_the_main_thread).start()
 """
 
 WITH_TOO_MANY_STAGES = """
@@ -73,6 +101,10 @@ def test_the_full_check_selects_every_row_and_notices_a_new_one(run_python):
 def test_a_first_call_compiles_side_by_side_and_for_every_length(run_python, package):
     result = run_python("-c", AFTER_A_FIRST_CALL, package, hide_gpu=True)
     assert result.returncode == 0, result.stdout
+
+
+def test_a_failed_compile_is_reported_and_tried_again_and_a_late_thread_compiles(run_python):
+    assert run_python("-c", WITH_FAULTS, hide_gpu=True).stdout.endswith("late 1\n")
 
 
 def test_overflowing_shared_memory_fails(run_python):

@@ -78,6 +78,22 @@ def test_gradients_and_default_arguments(device, wrap):
         assert not function(x.requires_grad_(), 2.0).requires_grad
 
 
+def test_compiled_autograd_after_an_eager_forward_pass(device):
+    x = torch.randn(5, device=device, requires_grad=True)
+    loss = affine(x, 2.0).sum()
+    torch.compiler.reset()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="aot_eager")):
+        loss.backward()
+    assert x.grad.tolist() == [0, 2, 2, 2, 2]
+
+
+def test_a_tensor_on_another_device_never_reaches_a_launch(device):
+    """An exported graph calls its operator with no checks."""
+    tensors = (torch.ones(5, device=device), torch.ones(4, device="meta"))
+    with pytest.raises(ValueError, match=r"every tensor must be on .* got one on meta"):
+        prepare_call(None, f"{__name__}:in_place", tensors, (), Options(1.0))
+
+
 def test_an_option_that_the_schema_lacks_is_refused():
     with pytest.raises(TypeError, match=r"lacks \['offset'\]"):
         operator("forgetful(Tensor x, float factor) -> Tensor")

@@ -1,4 +1,4 @@
-"""A call that repeats an earlier one's layouts and options skips everything but its launches, and no other call does."""
+"""A call that repeats an earlier one's layouts and options does nothing but launch, and no other call does."""
 
 import pytest
 import torch

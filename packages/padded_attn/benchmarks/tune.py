@@ -1,4 +1,4 @@
-"""Times candidate rows for `_attention/tuning.py`. A backward row's time includes the other backward kernel, as now tuned."""
+"""Times candidate rows for `_attention/tuning.py`. A backward row's time includes the other backward kernel."""
 
 from collections.abc import Callable
 from functools import partial

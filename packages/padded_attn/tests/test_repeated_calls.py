@@ -1,4 +1,6 @@
-"""A call that repeats an earlier one's layouts and options skips everything but its launches, and no other call does."""
+"""A call that repeats an earlier one's layouts and options does nothing but launch, and no other call does."""
+
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +9,8 @@ from kernel_shared import assert_close, testing
 from kernel_shared.repeated_calls import assert_every_parameter_counts
 from kernel_shared.testing import assert_same_bits, output_and_grads, recorded_preparations
 from padded_attn import padded_attention, reference
+from padded_attn._attention.call import attend
+from padded_attn._attention.ops import Options
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -60,3 +64,18 @@ def test_a_graph_that_is_kept_gives_its_gradients_again(make_inputs, make_mask):
     first, second = (torch.autograd.grad(out, inputs, out.detach(), retain_graph=True) for _ in range(2))
     assert all(gradient.isfinite().all() for gradient in first)
     assert_same_bits(second, first)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, testing.compiled])
+def test_heads_first_is_a_transpose_even_where_the_shapes_agree(make_inputs, wrap):
+    inputs = make_inputs(keys=4, heads=(4, 4))
+    function = wrap(lambda options, *x: attend(*x, None, None, options)[0])
+    for heads_first in (False, True):
+        actual = output_and_grads(partial(function, Options(True, 0.1, heads_first=heads_first)), inputs, inputs[0])
+        axis = 1 + heads_first
+        expected = output_and_grads(
+            lambda *x, axis=axis: padded_attention(*(each.transpose(1, axis) for each in x), causal=True, scale=0.1),
+            inputs,
+            inputs[0],
+        )
+        assert_same_bits(actual, expected)

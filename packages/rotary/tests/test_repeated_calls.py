@@ -1,9 +1,12 @@
 """A call that repeats an earlier layout skips work on the host, and stays right when anything else changes."""
 
 import functools
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from kernel_shared import assert_close
 from kernel_shared.repeated_calls import assert_every_parameter_counts
@@ -161,3 +164,12 @@ def test_a_profiler_attached_later_hears_of_each_launch(device, tables):
         knobs.runtime.launch_enter_hook.remove(launches.append)
     check(q, None, tables)
     assert [launch.get()["name"] for launch in launches] == ["rotate_kernel"]
+
+
+def test_a_checkpoint_without_keys_may_be_recomputed_under_a_dispatch_mode(device):
+    q, weight = torch.randn(3, 2, 16, device=device, requires_grad=True), torch.randn(16, device=device)
+    norm = partial(rms_norm_rotary, q, None, weight, None, *torch.randn(2, 3, 16, device=device))
+    loss = checkpoint(lambda: norm()[0], use_reentrant=False).sum()
+    with FlopCounterMode(display=False):
+        (gradient,) = torch.autograd.grad(loss, q)
+    assert gradient.equal(torch.autograd.grad(norm()[0].sum(), q)[0])

@@ -4,13 +4,9 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from . import reference
-from ._attention import checks
-from ._attention.ops import FORWARD, Options
-from ._common.arguments import KERNEL_FLOATS, check_tensor
-from ._common.attention.heads import autocast, resolve_scale
-from ._common.dispatch import Backend, uses_triton
-from ._common.launch_cache import find_call
+from ._attention.call import attend
+from ._attention.ops import Options
+from ._common.dispatch import Backend
 
 
 @overload
@@ -73,16 +69,5 @@ def padded_attention(
         `-inf`. Hidden tokens have no effect even if they hold NaN, and get zero gradients. Gradients flow from both
         results to q, k and v.
     """
-    q, k, v = autocast(q, k, v)
-    tensors, options = (q, k, v, key_mask, query_mask), Options(causal, scale, return_lse, backend)
-    key, call = find_call(padded_attention, tensors, options)
-    if call is None:
-        checks.check_attention(*tensors, options)
-        if not uses_triton(backend, q.device):
-            return reference.padded_attention(
-                q, k, v, key_mask, query_mask=query_mask, causal=causal, scale=scale, return_lse=return_lse
-            )
-        check_tensor("q", q, KERNEL_FLOATS)
-        call = FORWARD.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
-    results = call(*tensors)
+    results = attend(q, k, v, key_mask, query_mask, Options(causal, scale, return_lse, backend))
     return results if return_lse else results[0]

@@ -19,8 +19,9 @@ PIPELINED_BACKWARD_DKDV = {
 }
 # Below this many queries, a pipeline has no time to earn its set-up.
 SHORTEST_PIPELINED = 256
-# Between them, these select every kernel that some length selects. A first call compiles for them all.
-TYPICAL_LENGTHS = (128, 1024)
+# Between them, these select every kernel that some length selects. A first call compiles for them in this order,
+# which starts the slowest first.
+TYPICAL_LENGTHS = (1024, 128)
 
 HOPPER_FORWARD = {
     64: Tiles(block_queries=128, block_keys=64, warps=4, stages=3, tma=True, optimistic=True),

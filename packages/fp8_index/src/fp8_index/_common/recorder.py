@@ -43,6 +43,10 @@ class Recorder:
         self.expected: list[Callable[[Recorder], object]] = []
         self._numbers: dict[int, int] = {}
 
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.steps if isinstance(step, Launch)]
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Scratch memory. All of a call's is held from its start to its end."""
         return self._add(torch.empty(shape, dtype=dtype, device="meta"))

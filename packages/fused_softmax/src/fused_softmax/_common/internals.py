@@ -7,8 +7,10 @@ Triton is imported at the first launch. With a release that is not listed here, 
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,10 +35,18 @@ __all__ = [
     "tree_map",
 ]
 
-Binder: TypeAlias = Callable[[tuple[int, ...], int, tuple[Any, ...]], tuple[Callable[..., None], tuple[Any, ...]]]
-"""Takes a grid, a stream and a kernel's arguments. Returns a C function, and the arguments that make it launch."""
+STREAM = object()
+"""Among the arguments of a direct launch, it stands for the current stream's handle."""
 
 _KNOWN_TRITONS = ("3.6", "3.7", "3.8", "3.9")
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMap:
+    """Among the arguments of a direct launch, it stands for `encode_tensor_map(the address of base, layout)`."""
+
+    base: Tensor
+    layout: tuple[Any, ...]
 
 
 def in_forward_mode() -> bool:
@@ -53,13 +63,23 @@ def in_functionalize() -> bool:
     return any(transform.key() == TransformType.Functionalize for transform in transforms or ())
 
 
-def settings() -> tuple[bool, bool, str]:
-    """The switches of torch that a launcher may read. Their public getters take several times as long."""
+def settings() -> tuple[bool, bool, str, bool]:
+    """The switches that preparing a call may read. Torch's public getters take several times as long."""
     return (
         torch.is_grad_enabled(),
         torch._C._get_deterministic_algorithms(),
         torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        _has_launch_hooks(),
     )
+
+
+def _has_launch_hooks() -> bool:
+    """Whether a profiler wants to hear of Triton's launches. Each knob holds a chain of hooks, one hook, or `None`."""
+    runtime = getattr(sys.modules.get("triton.knobs"), "runtime", None)
+    if runtime is None:
+        return False
+    before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
+    return bool(getattr(before, "calls", before) or getattr(after, "calls", after))
 
 
 def allocator(like: Tensor, device: torch.device) -> Callable[[], Tensor]:
@@ -114,18 +134,8 @@ def _outer_derivatives() -> Iterator[None]:
         yield
 
 
-def stream_getter(gpu: int) -> Callable[[], int | None]:
-    """Gives the handle of the GPU's current stream, or `None` while a profiler wants to hear of each launch."""
-    from triton import knobs
-
-    runtime, current_stream = knobs.runtime, torch._C._cuda_getCurrentRawStream
-
-    def stream() -> int | None:
-        # Each knob holds a chain of hooks, one hook, or `None`.
-        before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
-        return None if getattr(before, "calls", before) or getattr(after, "calls", after) else current_stream(gpu)
-
-    return stream
+def current_stream(gpu: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(gpu)
 
 
 def current_gpu() -> int:
@@ -139,41 +149,80 @@ def is_known_triton() -> bool:
     return ".".join(triton.__version__.split(".")[:2]) in _KNOWN_TRITONS
 
 
-def variant_of(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable | None:
-    """All that Triton would compile a kernel for on the current GPU, found in a third of the time of its own look-up."""
-    if not is_known_triton():
-        return None
+def variant_of(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Hashable:
+    """All that Triton compiles a kernel for on the current GPU, found in a third of the time of its own look-up."""
     from triton.runtime import driver
 
     specialize = kernel.device_caches[driver.active.get_current_device()][-1]  # One for each kernel and GPU.
     return specialize, *specialize(*arguments)[1], *options.items()
 
 
-@functools.cache
-def direct_binder(kernel: Any) -> Binder | None:
-    """Goes around the Python wrappers of a compiled kernel, which take longer than its launch. `None` if it cannot."""
+def after_front_end(kernel: Any, notify: Callable[[], None]) -> None:
+    """Have `kernel`'s next compilation call `notify` when its Python source has been turned into IR."""
+    from triton import compiler
+
+    def compile_and_notify(source: Any, **options: Any) -> Any:
+        make_ir = source.make_ir
+
+        def make_ir_and_notify(*arguments: Any) -> Any:
+            module = make_ir(*arguments)
+            notify()
+            return module
+
+        source.make_ir = make_ir_and_notify
+        try:
+            return compiler.compile(source, **options)
+        finally:
+            del source.make_ir
+
+    kernel.compile = compile_and_notify
+
+
+def direct_launch(
+    kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]
+) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
+    """The C function inside a loaded kernel's Python wrappers, and its arguments. `None` if the wrappers are needed."""
     launcher, metadata = kernel.run, kernel.metadata
-    if not is_known_triton() or type(launcher).__name__ != "CudaLauncher":
+    if not is_known_triton() or type(launcher).__name__ != "CudaLauncher" or _has_launch_hooks():
         return None
     if launcher.global_scratch_size or launcher.profile_scratch_size or metadata.instrumentation_mode:
-        return None  # The wrapper has memory to allocate for each launch.
-    from triton.backends.nvidia.driver import wrap_handle_tensordesc
-
+        return None  # There is memory to allocate for each launch.
     launch = launcher.launch
-    if inspect.isfunction(launch):  # The kernel takes TMA descriptors, which this wrapper encodes.
-        launch = inspect.getclosurevars(launch).nonlocals["launcher"]
-    descriptors = getattr(metadata, "tensordesc_meta", None)
-    encoded = wrap_handle_tensordesc(lambda *arguments: arguments, dict(kernel.src.signature), descriptors)
-    function = (kernel.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
+    if inspect.isfunction(launch):  # This wrapper encodes TMA descriptors.
+        if not metadata.tensordesc_meta:  # They were compiled to plain loads.
+            return None
+        launch = dict(zip(launch.__code__.co_freevars, launch.__closure__ or (), strict=True))["launcher"].cell_contents
+        arguments = tuple(_with_tensor_maps(arguments, iter(metadata.tensordesc_meta)))
+    first = (*grid, STREAM, kernel.function, launcher.launch_cooperative_grid, launcher.launch_pdl)
     no_scratch, no_hooks = (None,) * 2, (None,) * 3
+    if not hasattr(launcher, "arg_annotations"):  # Triton 3.6 builds a C function for each kernel.
+        return launch, (*first, *no_scratch, kernel.packed_metadata, *no_hooks, *arguments)
+    types = (launcher.arg_annotations, launcher.kernel_signature)
+    return launch, (*first, kernel.packed_metadata, *no_hooks, *no_scratch, *types, arguments)
 
-    def bind(grid: tuple[int, ...], stream: int, arguments: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
-        rest: tuple[Any, ...]
-        if hasattr(launcher, "arg_annotations"):  # From Triton 3.7, one C function launches every kernel.
-            types = (launcher.arg_annotations, launcher.kernel_signature)
-            rest = (kernel.packed_metadata, *no_hooks, *no_scratch, *types, arguments)
+
+def _with_tensor_maps(arguments: tuple[Any, ...], formats: Iterator[dict[str, Any]]) -> Iterator[Any]:
+    from triton.backends.nvidia.driver import TMA_DTYPE_DEVICE_TO_HOST
+
+    for x in arguments:
+        if hasattr(x, "block_shape"):
+            form, zero_padding = next(formats), 0
+            element = (form["swizzle"], form["elem_size"], TMA_DTYPE_DEVICE_TO_HOST[form["elem_type"]])
+            yield TensorMap(x.base, (*element, *map(tuple, (form["block_size"], x.shape, x.strides)), zero_padding))
+            yield from (*x.shape, *x.strides)
         else:
-            rest = (*no_scratch, kernel.packed_metadata, *no_hooks, *arguments)
-        return launch, encoded(*grid, stream, *function, *rest)
+            yield x
 
-    return bind
+
+@functools.lru_cache(4096)
+def encode_tensor_map(address: int, layout: tuple[Any, ...]) -> object:
+    """A call's launches share descriptors, and a loop gets the same addresses again from PyTorch's allocator."""
+    torch._C._cuda_setDevice(current_gpu())  # A new thread has a current device, but no context until it does this.
+    return _tensor_map_encoder()(address, *layout)
+
+
+@functools.cache
+def _tensor_map_encoder() -> Callable[..., object]:
+    from triton.runtime import driver
+
+    return getattr(driver.active.utils, "fill_tma_descriptor_tiled", None) or driver.active.utils.fill_tma_descriptor

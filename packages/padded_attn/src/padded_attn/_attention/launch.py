@@ -17,7 +17,7 @@ from . import tuning
 from .kernels.combine import combine_kernel
 from .kernels.row_data import PADDING, ROW_FIELDS
 from .kernels.walk import Sizes
-from .ops import Options
+from .ops import Options, tokens_first
 from .workspace import as_mask, make_workspace
 
 
@@ -33,11 +33,12 @@ def forward(
     options: Options,
 ) -> Tensor | None:
     check_interpreter("padded_attention", q.dtype)
+    q, k, v = tokens_first(options, q, k, v)
     if out.numel() == 0 or k.shape[1] == 0:
         recorder.run(Tensor.zero_, out)
         recorder.run(Tensor.fill_, lse, -torch.inf)
         return None
-    recorder.expect(partial(_other_lengths, q, k, v, key_mask, query_mask, options))
+    recorder.expect(partial(_other_lengths, q, k, v, key_mask, query_mask, options._replace(heads_first=False)))
     whole = problem = describe(recorder.device, q, k, v)
     # A lone query sees every key. The heads that share those keys can then share a tile, and read them only once.
     groups_as_queries = whole.queries == 1 and whole.group > 1
@@ -102,6 +103,7 @@ def backward(
     dv: Tensor,
     options: Options,
 ) -> None:
+    q, k, v, dq, dk, dv = tokens_first(options, q, k, v, dq, dk, dv)
     if out.numel() == 0 or k.shape[1] == 0:
         for gradient in (dq, dk, dv):
             recorder.run(Tensor.zero_, gradient)

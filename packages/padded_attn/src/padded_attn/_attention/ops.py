@@ -16,10 +16,22 @@ class Options(NamedTuple):
     """A launcher gets a number. The public function may have been given `None`."""
     return_lse: bool = True
     backend: Backend = None
+    heads_first: bool = False
+    """Whether q, k, v and their gradients are `[B, H, S, D]`. Transposing each would cost the host an autograd node."""
 
 
-def _empty_results(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:3], v.shape[3])), q.new_empty(q.shape[:3], dtype=torch.float32)
+def tokens_first(options: Options, *tensors: Tensor) -> list[Tensor]:
+    return [x.transpose(1, 2) if options.heads_first else x for x in tensors]
+
+
+def _empty_results(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    rows = tokens_first(others[-1], q)[0].shape[:3]
+    return q.new_empty((*rows, v.shape[3])), q.new_empty(rows, dtype=torch.float32)
+
+
+def _empty_gradients(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    """Tokens come first in memory either way, as they do in the projections that made the inputs."""
+    return tuple(tokens_first(others[-1], *[x.new_empty(x.shape) for x in tokens_first(others[-1], q, k, v)]))
 
 
 def _save(ctx: Any, tensors: Tensors, outputs: Tensors) -> None:
@@ -35,8 +47,8 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -
 
 
 FORWARD = Operator(
-    "forward(Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? query_mask, bool causal, float scale)"
-    " -> (Tensor, Tensor)",
+    "forward(Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? query_mask, bool causal, float scale,"
+    " bool heads_first=False) -> (Tensor, Tensor)",
     function="padded_attention",
     options=Options,
     not_in_schema=["return_lse"],
@@ -46,11 +58,12 @@ FORWARD = Operator(
 )
 BACKWARD = Operator(
     "gradients(Tensor q, Tensor k, Tensor v, Tensor? key_mask, Tensor? query_mask, Tensor out, Tensor lse,"
-    " Tensor grad_out, Tensor? grad_lse, bool causal, float scale) -> (Tensor, Tensor, Tensor)",
+    " Tensor grad_out, Tensor? grad_lse, bool causal, float scale, bool heads_first=False)"
+    " -> (Tensor, Tensor, Tensor)",
     function="padded_attention",
     options=Options,
     not_in_schema=["return_lse"],
-    outputs=lambda q, k, v, *_: (q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)),
+    outputs=_empty_gradients,
     launcher=f"{__package__}.launch:backward",
     gradient=Refused("second derivative"),
     takes_workspace=True,

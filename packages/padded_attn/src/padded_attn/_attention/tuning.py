@@ -73,8 +73,9 @@ FEW_QUERIES = {
 SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 8
 FEWEST_KEYS_PER_SPLIT = 256
 MOST_SPLITS = 64
-# Between them, these select every kernel that some length selects. A first call compiles for them all.
-TYPICAL_LENGTHS = (16, 64, 128, 255, SHORT_KEYS, 2 * SHORT_KEYS)
+# Between them, these select every kernel that some length selects. A first call compiles for them in this order,
+# which starts the slowest first.
+TYPICAL_LENGTHS = (SHORT_KEYS, 2 * SHORT_KEYS, 255, 128, 64, 16)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:

@@ -42,7 +42,7 @@ def make_workspace(
     starts: list[dict[int, int]] = [{}, {}]
     for side, mask, length in zip(starts, (key_mask, query_mask), (problem.keys, problem.queries), strict=True):
         for each in () if mask is None else tiles:
-            side[each] = round_up(size, ALIGNMENT)
+            side[each] = round_up(size, ALIGNMENT // torch.int32.itemsize)
             size = side[each] + problem.batch * LIST_FIELDS.value * (ceil_div(length, each) + 1)
     memory = recorder.empty((size,), torch.int32) if filled is None else filled
     lists = [{tile: memory[start:] for tile, start in side.items()} for side in starts]

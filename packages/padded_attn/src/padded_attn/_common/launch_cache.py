@@ -17,8 +17,8 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from .device import device_info
-from .dispatch import PLAIN_TENSORS, is_traced
+from .device import device_info, on_device
+from .dispatch import PLAIN_TENSORS, is_traced, uses_triton
 from .internals import settings
 from .overlap import Placement
 from .prepared_call import PreparedCall
@@ -79,16 +79,21 @@ def prepare_call(
 
     `launcher` is "module:function", so that Triton is imported only now. It takes a `Recorder`, stand-ins for the
     tensors and for the outputs, and the options. Each call gets new outputs that are laid out as `outputs` are.
-    `with_autograd` wraps the call, whose results then end with the workspace that the launcher returned, or `None`.
+    `with_autograd` wraps the call, whose results then end with the workspace that the launcher returned, if any.
     """
     device = tensors[0].device
+    # An exported graph comes here unchecked, and a launch cannot tell where an address lies.
+    uses_triton("triton", device)
+    for x in tensors:
+        if x is not None and x.device != device:
+            raise ValueError(f"every tensor must be on {device} like the first, got one on {x.device}")
     recorder = Recorder(device_info(device), for_autograd=with_autograd is not None)
     workspace = pkgutil.resolve_name(launcher)(recorder, *map(recorder.stand_in, (*tensors, *outputs)), options)
     results = list(range(len(tensors), len(tensors) + len(outputs)))
-    if with_autograd is not None:
-        recorder.stand_in(None)
-        results.append(-1 if workspace is None else recorder.locate(workspace)[0])
-    call: Call = PreparedCall(recorder, len(tensors), results, device)
+    if with_autograd is not None and workspace is not None:
+        results.append(recorder.locate(workspace)[0])
+    with on_device(device):
+        call: Call = PreparedCall(recorder, len(tensors), results, device)
     if with_autograd is not None:
         call = with_autograd(call)
     return remember(key, call, Placement(tensors, recorder.written) if recorder.written else None)

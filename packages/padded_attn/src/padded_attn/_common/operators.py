@@ -94,7 +94,9 @@ class Operator:
         self.op.register_fake(self._fake)
         transforms.register_vmap_loop(self.op)
         if isinstance(gradient, Backward):
-            self._apply = internals.quick_apply(_autograd_function(f"{OP_NAMESPACE}_{parsed.name}_", gradient))
+            self._apply = internals.quick_apply(
+                _autograd_function(f"{OP_NAMESPACE}_{parsed.name}_", gradient, len(parsed.returns))
+            )
             transforms.register_backward(self.op, function, partial(_differentiate, gradient), self._save)
         elif isinstance(gradient, Refused):
             transforms.refuse_backward(self.op, function, gradient.missing)
@@ -165,14 +167,18 @@ def _differentiate(backward: Backward, ctx: Any, *grad_outputs: Tensor) -> tuple
     return *gradients, *(None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
-def _autograd_function(name: str, backward: Backward) -> type[torch.autograd.Function]:
+def _autograd_function(name: str, backward: Backward, outputs: int) -> type[torch.autograd.Function]:
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
         *tensors, call, ctx.options = inputs
-        *outputs, ctx.workspace = call(*tensors)
-        backward.save(ctx, tensors, outputs)
-        return tuple(outputs[: backward.results])
+        results = call(*tensors)
+        ctx.workspace = results[outputs] if len(results) > outputs else None
+        backward.save(ctx, tensors, results[:outputs])
+        return results[: backward.results]
 
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(partial(_differentiate, backward))}
+    def differentiate(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:  # Dynamo takes no `partial` here.
+        return _differentiate(backward, ctx, *grad_outputs)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     return type(name, (torch.autograd.Function,), methods)
 
 

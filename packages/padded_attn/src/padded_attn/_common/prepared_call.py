@@ -1,9 +1,17 @@
 # A copy of shared/src/kernel_shared/copied/prepared_call.py. Edit that file and run `nox -s sync`.
-"""Repeats the steps that a launcher recorded, on any tensors of the same layouts."""
+"""Repeats the steps that a launcher recorded, on any tensors of the same layouts.
 
+In a model these steps run with the processor's caches cold, where each line of Python costs several times what it does
+in a loop. So each step is turned into one expression, such as
+
+    lambda c, buffers, at, stream: c[0](c[1], stream, (at[0], c[2], c[3]), at[5] + c[4], c[5])
+
+in which `at` holds the addresses of a call's buffers, and `c` all that is the same in every call.
+"""
+
+import copy
 import functools
 from collections.abc import Callable, Sequence
-from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import torch
@@ -15,126 +23,107 @@ from .device import on_device
 from .interpreter import is_interpreted
 from .recorder import Launch, Recorder, TorchStep
 
-_Places: TypeAlias = tuple[tuple[Any, ...], ...]
-"""Where a tuple of arguments holds tensors. Each entry is (index, buffer, byte offset, the places within a tuple).
-
-They are plain tuples of integers, which the garbage collector stops visiting. A job with new lengths makes thousands.
-"""
-_Bound: TypeAlias = tuple[Callable[..., object], tuple[Any, ...] | None]
-"""A function and its arguments. Without arguments, it takes the call's buffers."""
-
-_MOST_BOUND_CALLS = 4096
-_CONSTANTS = frozenset((int, float, bool, str, type(None)))
+_Step: TypeAlias = Callable[[Sequence[Tensor | None], Sequence[int], int], object]
+"""Takes a call's buffers, their addresses, and the handle of the current stream."""
 
 
 class PreparedCall:
-    """Takes the real arguments, and returns the buffers that `results` numbers."""
+    """Takes the real arguments, and returns the buffers that `results` numbers. It is made with `device` current."""
 
     def __init__(self, recorder: Recorder, arguments: int, results: Sequence[int], device: torch.device) -> None:
-        launches = [step for step in recorder.steps if isinstance(step, Launch)]
-        self.kernels = [launch.kernel for launch in launches]
-        self._device, self._gpu = device, device.index if device.type == "cuda" else None
-        self._stream = _nothing if self._gpu is None else internals.stream_getter(self._gpu)
+        self.kernels = [launch.kernel for launch in recorder.launches]
+        """What each call launches."""
+        self._gpu = device.index if device.type == "cuda" else None
         self._results, self._written = results, recorder.written
         self._allocators = [
             _nothing if like is None else internals.allocator(like, device) for like in recorder.buffers[arguments:]
         ]
-        self._steps: Sequence[_KernelStep | _TorchStep]
-        if is_interpreted():
-            self._steps = [_TorchStep(recorder, _interpreted(step)) for step in recorder.steps]
-            return
-        from .compiling import compile_launches
+        compiled: list[Any] = []
+        if not is_interpreted():
+            from .compiling import compile_launches
 
-        with on_device(device):
-            kernels = iter(compile_launches(recorder, device))
-            self._steps = [
-                _KernelStep(recorder, step, next(kernels)) if isinstance(step, Launch) else _TorchStep(recorder, step)
-                for step in recorder.steps
-            ]
+            compiled = compile_launches(recorder, device)
+        self._steps = [_step(recorder, step, compiled, device) for step in recorder.steps]
 
     def __call__(self, *tensors: Any) -> tuple[Any, ...]:
-        if self._gpu is not None and self._gpu != internals.current_gpu():
-            with torch.cuda.device(self._gpu):
+        gpu = self._gpu
+        if gpu is not None and gpu != internals.current_gpu():
+            with torch.cuda.device(gpu):
                 return self(*tensors)
         buffers: list[Any] = [*tensors, *[allocate() for allocate in self._allocators]]
         if self._written:
             increment_version([buffers[number] for number in self._written])
         addresses = [0 if buffer is None else buffer.data_ptr() for buffer in buffers]
-        for function, arguments in _bound_steps(self, self._stream(), *addresses):
-            if arguments is None:
-                function(buffers)
-            else:
-                function(*arguments)
+        stream = 0 if gpu is None else internals.current_stream(gpu)
+        for step in self._steps:
+            step(buffers, addresses, stream)
         return tuple([buffers[number] for number in self._results])
 
 
-@functools.lru_cache(_MOST_BOUND_CALLS)
-def _bound_steps(call: PreparedCall, stream: int | None, *addresses: int) -> list[_Bound]:
-    """A loop gets the same addresses again from PyTorch's allocator, and then even its TMA descriptors are ready."""
-    with on_device(call._device):
-        return [step.bind(stream, addresses) for step in call._steps]
-
-
-class _KernelStep:
-    def __init__(self, recorder: Recorder, launch: Launch, kernel: Any) -> None:
-        self._kernel, self._grid, self._direct = kernel, launch.grid, internals.direct_binder(kernel)
-        self._arguments, self._places = launch.arguments, _places(recorder, launch.arguments)
-
-    def bind(self, stream: int | None, addresses: Sequence[int]) -> _Bound:
-        arguments = _filled(self._arguments, self._places, addresses, _address)
-        if stream is None or self._direct is None:
-            return self._kernel[self._grid], arguments
-        return self._direct(self._grid, stream, arguments)
-
-
-class _TorchStep:
-    def __init__(self, recorder: Recorder, step: TorchStep) -> None:
-        self._step, self._places = step, _places(recorder, step.arguments)
-
-    def bind(self, *_: object) -> _Bound:
-        return self._run, None
-
-    def _run(self, buffers: Sequence[Tensor]) -> None:
-        self._step.function(*_filled(self._step.arguments, self._places, buffers, _view))
-
-
-def _interpreted(step: Launch | TorchStep) -> TorchStep:
+def _step(recorder: Recorder, step: Launch | TorchStep, compiled: list[Any], device: torch.device) -> _Step:
+    """A launch takes the first of the `compiled` kernels, unless they are interpreted."""
     if isinstance(step, TorchStep):
-        return step
-    return TorchStep(functools.partial(step.kernel[step.grid], **step.options), step.arguments)
+        return _expression(recorder, *step, by_address=False)
+    if is_interpreted():
+        launch = functools.partial(step.kernel[step.grid], **step.options)
+        return _expression(recorder, launch, step.arguments, by_address=False)
+    kernel = compiled.pop(0)
+    if direct := internals.direct_launch(kernel, step.grid, step.arguments):
+        return _expression(recorder, *direct, by_address=True)
+    launch = functools.partial(_launch_publicly, kernel[step.grid], device)
+    return _expression(recorder, launch, step.arguments, by_address=False)
 
 
-def _places(recorder: Recorder, arguments: tuple[Any, ...]) -> _Places:
-    places: list[tuple[Any, ...]] = []
-    for index, argument in enumerate(arguments):
-        if type(argument) in _CONSTANTS:
-            continue
-        if isinstance(argument, tuple):
-            if inner := _places(recorder, argument):
-                places.append((index, None, None, inner))
-        elif type(tensor := getattr(argument, "base", argument)) is Tensor:  # A TMA descriptor has a base.
-            places.append((index, *recorder.locate(tensor), None))
-    return tuple(places)
+def _launch_publicly(launch: Callable[..., object], device: torch.device, *arguments: Any) -> None:
+    with on_device(device):
+        launch(*arguments)
 
 
-def _filled(
-    arguments: tuple[Any, ...], places: _Places, sources: Sequence[Any], real: Callable[[Tensor, Any, int], Any]
-) -> tuple[Any, ...]:
-    """`arguments`, with each stand-in replaced by `real(stand-in, its buffer's entry in sources, byte offset)`."""
-    items = list(arguments)
-    for index, number, offset, inner in places:
-        item = items[index]
-        if inner is not None:
-            items[index] = _filled(item, inner, sources, real)
-        elif type(item) is Tensor:
-            items[index] = real(item, sources[number], offset)
-        else:
-            items[index] = _rebased(item, real(item.base, sources[number], offset))
-    return tuple.__new__(type(arguments), items)
+def _expression(
+    recorder: Recorder, function: Callable[..., object], arguments: Sequence[Any], by_address: bool
+) -> _Step:
+    """`function(*arguments)`, with each stand-in replaced by the real tensor or by its address."""
+    constants: list[Any] = []
+
+    def constant(value: object) -> str:
+        constants.append(value)
+        return f"c[{len(constants) - 1}]"
+
+    def call(function: Callable[..., object], *sources: str) -> str:
+        return f"{constant(function)}({', '.join(sources)})"
+
+    def source(value: Any) -> str:
+        if type(value) is Tensor:
+            number, offset = recorder.locate(value)
+            if not by_address and value is recorder.buffers[number]:
+                return f"buffers[{number}].detach()"
+            if not by_address:
+                return call(_view, constant(value), f"buffers[{number}]", constant(offset))
+            return f"at[{number}] + {constant(offset)}" if offset else f"at[{number}]"
+        if value is internals.STREAM:
+            return "stream"
+        if isinstance(value, internals.TensorMap):
+            return call(internals.encode_tensor_map, source(value.base), constant(value.layout))
+        if isinstance(value, tuple) and _varies(value):
+            items = f"({', '.join(map(source, value))},)"
+            return items if by_address else call(tuple.__new__, constant(type(value)), items)
+        return call(_rebased, constant(value), source(value.base)) if _varies(value) else constant(value)
+
+    body = call(function, *map(source, arguments))
+    return functools.partial(_function(body), tuple(constants))
 
 
-def _address(_stand_in: Tensor, start: int, offset: int) -> int:
-    return start + offset
+def _varies(value: Any) -> bool:
+    """Whether it holds a stand-in. A TMA descriptor does so as its `base`."""
+    if type(value) in (int, float, bool, str):
+        return False
+    return any(map(_varies, value)) if isinstance(value, tuple) else type(getattr(value, "base", value)) is Tensor
+
+
+@functools.cache
+def _function(body: str) -> Callable[..., object]:
+    """The text holds only names and positions, never a value, so all lengths share it."""
+    return eval(f"lambda c, buffers, at, stream: {body}", {})
 
 
 def _view(like: Tensor, buffer: Tensor, offset: int) -> Tensor:
@@ -144,11 +133,10 @@ def _view(like: Tensor, buffer: Tensor, offset: int) -> Tensor:
     return buffer.new_empty(0, dtype=like.dtype).set_(buffer.untyped_storage(), start, like.shape, like.stride())
 
 
-def _rebased(descriptor: Any, base: Tensor | int) -> Any:
-    """A TMA descriptor of other memory. It skips the constructor's checks, which the layout has already passed."""
-    copy = object.__new__(type(descriptor))
-    vars(copy).update(vars(descriptor), base=SimpleNamespace(data_ptr=base.__int__) if type(base) is int else base)
-    return copy
+def _rebased(descriptor: Any, base: Tensor) -> Any:
+    descriptor = copy.copy(descriptor)
+    descriptor.base = base
+    return descriptor
 
 
 def _nothing() -> None:

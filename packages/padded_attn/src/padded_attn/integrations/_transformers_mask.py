@@ -27,10 +27,10 @@ class PaddedAttnMask:
     ndim = 4
 
     def select(self, cached: Tensor) -> Tensor:
-        """Apply `live_keys` to keys or values `[B, Sk, H, D]`."""
+        """Apply `live_keys` to keys or values `[B, H, Sk, D]`."""
         if isinstance(self.live_keys, Tensor):
-            return cached.index_select(1, self.live_keys.to(cached.device))
-        return cached if self.live_keys is None else cached[:, : self.live_keys]
+            return cached.index_select(2, self.live_keys.to(cached.device))
+        return cached if self.live_keys is None else cached[:, :, : self.live_keys]
 
 
 def build_mask(

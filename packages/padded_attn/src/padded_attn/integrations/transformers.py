@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..api import padded_attention
+from .._attention.call import attend
+from .._attention.ops import Options
 from ._sdpa_conventions import align_first_tokens, as_key_mask, refuse_dropout
 from ._transformers_mask import PaddedAttnMask, build_mask
 
@@ -53,33 +54,36 @@ def _attention(
         if options.get(name) is not None:
             raise NotImplementedError(f"padded_attn has no {feature}, but {type(module).__name__} passed {name}")
 
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    queries, keys = query.shape[2], key.shape[2]
     mask: Tensor | None
     if isinstance(attention_mask, PaddedAttnMask):
         if attention_mask.refusal:
             raise NotImplementedError(attention_mask.refusal)
         causal, mask = attention_mask.causal, attention_mask.real_keys
-        if causal and attention_mask.shape[2:] != (q.shape[1], k.shape[1]):
+        if causal and attention_mask.shape[2:] != (queries, keys):
             raise ValueError(
                 f"the causal mask was built for {attention_mask.shape[2]} queries and {attention_mask.shape[3]} keys, "
-                f"but {type(module).__name__} passed {q.shape[1]} and {k.shape[1]}"
+                f"but {type(module).__name__} passed {queries} and {keys}"
             )
-        k, v = attention_mask.select(k), attention_mask.select(v)
+        key, value = attention_mask.select(key), attention_mask.select(value)
         # A model may be spread over several devices.
-        mask = None if mask is None else mask.to(q.device)
+        mask = None if mask is None else mask.to(query.device)
     elif attention_mask is not None:
         if attention_mask.ndim != 4:
             raise NotImplementedError(
                 f"{type(module).__name__} passed a {attention_mask.ndim}-D mask of its own, from which padded_attn "
                 "cannot tell whether attention is causal"
             )
-        causal, mask = False, as_key_mask("attention_mask", attention_mask, q, k)
+        causal, mask = False, as_key_mask("attention_mask", attention_mask, query.transpose(1, 2), key.transpose(1, 2))
     else:
-        if sliding_window is not None and k.shape[1] > sliding_window:
+        if sliding_window is not None and keys > sliding_window:
             raise NotImplementedError(
-                f"padded_attn has no sliding window, and {k.shape[1]} keys exceed sliding_window={sliding_window}"
+                f"padded_attn has no sliding window, and {keys} keys exceed sliding_window={sliding_window}"
             )
-        causal = bool(q.shape[1] > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal))
-        k, v, mask = align_first_tokens(q, k, v, None) if causal else (k, v, None)
+        causal = bool(queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal))
+        mask = None
+        if causal and queries != keys:
+            aligned = align_first_tokens(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), None)
+            key, value = aligned[0].transpose(1, 2), aligned[1].transpose(1, 2)
     # Padded queries are computed: transformers does not say whether a layer attends to its own sequence.
-    return padded_attention(q, k, v, mask, causal=causal, scale=scaling), None
+    return attend(query, key, value, mask, None, Options(causal, scaling, heads_first=True))[0], None

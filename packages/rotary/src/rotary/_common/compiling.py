@@ -1,63 +1,68 @@
 # A copy of shared/src/kernel_shared/copied/compiling.py. Edit that file and run `nox -s sync`.
-"""Compiles a call's kernels side by side. Most of that time is spent outside Python, so threads are enough."""
+"""Compiles a call's kernels side by side.
 
-import contextvars
+Triton's front end is Python, so the kernels take turns in it, in the order of their launches. The other four fifths of
+the work run outside the interpreter's lock, on a thread for each kernel.
+"""
+
+import contextlib
+import threading
 from collections.abc import Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-import triton
 
+from . import internals
 from .device import on_device
-from .internals import variant_of
 from .recorder import Launch, Recorder
 
 _COMPILED: dict[Hashable, Any] = {}
 
 
 def compile_launches(recorder: Recorder, device: torch.device) -> list[Any]:
-    """The compiled kernel of each launch. `device` must be current."""
-    launches = _launches(recorder)
-    variants = [variant_of(launch.kernel, launch.arguments, launch.options) for launch in launches]
-    if None in (kernels := [_COMPILED.get(variant) for variant in variants]):
-        # In a new context, because Triton's mode does not nest, and stays on if its block is interrupted.
-        contextvars.Context().run(_compile_and_load, recorder, device)
-        kernels = [_finished(_warm_up(launch)) for launch in launches]  # Any error comes up again here.
-        _COMPILED.update({variant: kernel for variant, kernel in zip(variants, kernels, strict=True) if variant})
-    return kernels
+    """The compiled and loaded kernel of each launch. `device` must be current."""
+    if not internals.is_known_triton():
+        return [_load(_warm_up(launch)) for launch in recorder.launches]
+    variants = _variants(recorder)
+    if any(variant not in _COMPILED for variant, _ in variants):
+        later = Recorder(recorder.device, recorder.for_autograd)
+        for launcher in recorder.expected:
+            launcher(later)
+        # Python starts no such threads once the main one has returned.
+        with contextlib.suppress(RuntimeError):
+            _compile_side_by_side(dict(variants + _variants(later)), device)
+    # Whatever failed there is tried again here, where its error reaches the caller.
+    return [_COMPILED.get(variant) or _load(_warm_up(launch)) for variant, launch in variants]
 
 
-def _compile_and_load(recorder: Recorder, device: torch.device) -> None:
+def _variants(recorder: Recorder) -> list[tuple[Hashable, Launch]]:
+    return [(internals.variant_of(x.kernel, x.arguments, x.options), x) for x in recorder.launches]
+
+
+def _compile_side_by_side(launches: dict[Hashable, Launch], device: torch.device) -> None:
+    def compile_one(variant: Hashable, turn_ended: threading.Event) -> None:
+        try:
+            with on_device(device):
+                internals.after_front_end(launches[variant].kernel, turn_ended.set)
+                kernel = _warm_up(launches[variant])
+                turn_ended.set()  # A kernel from the disk cache never met the front end.
+                _COMPILED[variant] = _load(kernel)
+        finally:
+            turn_ended.set()
+
     with ThreadPoolExecutor() as threads:
-        with triton.AsyncCompileMode(threads, ignore_errors=True):
-            if not (pending := _start(recorder)):
-                return
-            later = Recorder(recorder.device, recorder.for_autograd)
-            for launcher in recorder.expected:
-                launcher(later)
-            pending |= _start(later)
-        for kernel in pending:  # Triton 3.6 builds a C module for each kernel that it loads.
-            threads.submit(_load, kernel, device)
-
-
-def _start(recorder: Recorder) -> set[Any]:
-    kernels = map(_warm_up, _launches(recorder))
-    return {kernel for kernel in kernels if isinstance(kernel, triton.FutureKernel)}
-
-
-def _launches(recorder: Recorder) -> list[Launch]:
-    return [step for step in recorder.steps if isinstance(step, Launch)]
+        for variant in [each for each in launches if each not in _COMPILED]:
+            turn_ended = threading.Event()
+            threads.submit(compile_one, variant, turn_ended)
+            turn_ended.wait()
 
 
 def _warm_up(launch: Launch) -> Any:
     return launch.kernel.warmup(*launch.arguments, grid=launch.grid, **launch.options)
 
 
-def _finished(kernel: Any) -> Any:
-    return kernel.result() if isinstance(kernel, triton.FutureKernel) else kernel
-
-
-def _load(kernel: Any, device: torch.device) -> None:
-    with on_device(device):
-        _finished(kernel)[1, 1, 1]
+def _load(kernel: Any) -> Any:
+    """In Triton 3.6 this builds a C module too."""
+    kernel[1, 1, 1]
+    return kernel

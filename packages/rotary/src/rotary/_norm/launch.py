@@ -1,7 +1,6 @@
 """Grids and launches. The forward pass is the rotation's kernel, given weights."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,15 +35,6 @@ def forward(
     rotation = RotationOptions(options.interleaved, per_pair=options.interleaved, round_once=True)
     norm = Norm(q_weight, q_weight if k_weight is None else k_weight, options.eps, tuning.select_tiles(recorder.device))
     rotate(recorder, states, cos, sin, None, rotation, norm)
-
-
-def backward(recorder: Recorder, *arguments: Any) -> None:
-    """`norm_backward` for q and k, as one call."""
-    q, k, q_weight, k_weight, cos, sin, grad_q_out, grad_k_out, *gradients, options = arguments
-    grad_q, grad_k, grad_q_weight, grad_k_weight = gradients
-    norm_backward(recorder, q, q_weight, cos, sin, grad_q_out, grad_q, grad_q_weight, options)
-    if k is not None:
-        norm_backward(recorder, k, k_weight, cos, sin, grad_k_out, grad_k, grad_k_weight, options)
 
 
 def norm_backward(
