@@ -14,6 +14,7 @@ from workloads import SMALL, Attention, Workload, forward, ours, sdpa_options, u
 
 from kernel_shared import benchmark, small_attention
 from kernel_shared.measure import Case
+from kernel_shared.timing import EagerLoop
 from padded_attn import padded_attention
 
 # More than the 1024 layouts that the package remembers, so each is forgotten before it comes round again.
@@ -68,15 +69,17 @@ def cases() -> list[Case]:
         ]
     # PyTorch's own choice may be cuDNN, which builds a new plan for each length.
     flash = partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)
+    result = benchmark.eager_and_gpu(result)
+    # These keep the host for longer than the GPU timer lets it run ahead, so they have no row of GPU time.
     shape = f"B=1, a new S from {min(NEW_LENGTHS)} to {max(NEW_LENGTHS)} each call, {small_attention.HEADS}, causal"
     for name, backward in (("forward", False), ("with backward", True)):
-        case = partial(Case, f"{shape}, {name}", compare=True)
+        case = partial(Case, f"{shape}, {name}, eager loop in us", timer=EagerLoop(), compare=True)
         sdpa = partial(with_new_lengths, lambda _mask: small_attention.causal_sdpa, backward)
         result += [
             case(benchmark.OURS, partial(with_new_lengths, causal_with_mask, backward)),
             case("SDPA, flash", sdpa, context=flash, precompile=False),
         ]
-    return benchmark.eager_and_gpu(result)
+    return result
 
 
 if __name__ == "__main__":

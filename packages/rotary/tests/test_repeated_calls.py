@@ -76,12 +76,13 @@ def test_a_repeated_training_call_prepares_nothing(device, monkeypatch, function
             outputs = [x for x in function(**arguments) if x is not None]
             return outputs, torch.autograd.grad(outputs, leaves, outputs)
 
+    calls = 3 if function is rms_norm_rotary else 2  # The norm has a backward call for each of q and k.
     with recorded_preparations() as prepared:
         first = step()
-        assert len(prepared) == 2
+        assert len(prepared) == calls
         monkeypatch.setattr(checks, "check_rotation", None)
         assert_same_bits(step(), first)
-        assert len(prepared) == 2
+        assert len(prepared) == calls
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -25,13 +25,13 @@ def compile_launches(recorder: Recorder, device: torch.device) -> list[Any]:
     if not internals.is_known_triton():
         return [_load(_warm_up(launch)) for launch in recorder.launches]
     variants = _variants(recorder)
-    if any(variant not in _COMPILED for variant, _ in variants):
-        later = Recorder(recorder.device, recorder.for_autograd)
-        for launcher in recorder.expected:
-            launcher(later)
-        # Python starts no such threads once the main one has returned.
-        with contextlib.suppress(RuntimeError):
-            _compile_side_by_side(dict(variants + _variants(later)), device)
+    if None not in (kernels := [_COMPILED.get(variant) for variant, _ in variants]):
+        return kernels
+    later = Recorder(recorder.device, recorder.for_autograd)
+    for launcher in recorder.expected:
+        launcher(later)
+    with contextlib.suppress(RuntimeError):  # Python starts no pool of threads once the main one has returned.
+        _compile_side_by_side(dict(variants + _variants(later)), device)
     # Whatever failed there is tried again here, where its error reaches the caller.
     return [_COMPILED.get(variant) or _load(_warm_up(launch)) for variant, launch in variants]
 

@@ -26,6 +26,8 @@ from .recorder import Launch, Recorder, TorchStep
 _Step: TypeAlias = Callable[[Sequence[Tensor | None], Sequence[int], int], object]
 """Takes a call's buffers, their addresses, and the handle of the current stream."""
 
+_PLAIN = frozenset((int, float, bool, str, type(None)))
+
 
 class PreparedCall:
     """Takes the real arguments, and returns the buffers that `results` numbers. It is made with `device` current."""
@@ -83,41 +85,51 @@ def _expression(
     recorder: Recorder, function: Callable[..., object], arguments: Sequence[Any], by_address: bool
 ) -> _Step:
     """`function(*arguments)`, with each stand-in replaced by the real tensor or by its address."""
-    constants: list[Any] = []
+    writer = _Writer(recorder, by_address)
+    body = writer.call(function, *map(writer.source, arguments))
+    return functools.partial(_function(body), tuple(writer.constants))
 
-    def constant(value: object) -> str:
-        constants.append(value)
-        return f"c[{len(constants) - 1}]"
 
-    def call(function: Callable[..., object], *sources: str) -> str:
-        return f"{constant(function)}({', '.join(sources)})"
+class _Writer:
+    def __init__(self, recorder: Recorder, by_address: bool) -> None:
+        self._recorder, self._by_address = recorder, by_address
+        self.constants: list[Any] = []
 
-    def source(value: Any) -> str:
+    def constant(self, value: object) -> str:
+        self.constants.append(value)
+        return f"c[{len(self.constants) - 1}]"
+
+    def call(self, function: Callable[..., object], *sources: str) -> str:
+        return f"{self.constant(function)}({', '.join(sources)})"
+
+    def source(self, value: Any) -> str:
+        if not _varies(value):
+            return "stream" if value is internals.STREAM else self.constant(value)
         if type(value) is Tensor:
-            number, offset = recorder.locate(value)
-            if not by_address and value is recorder.buffers[number]:
-                return f"buffers[{number}].detach()"
-            if not by_address:
-                return call(_view, constant(value), f"buffers[{number}]", constant(offset))
-            return f"at[{number}] + {constant(offset)}" if offset else f"at[{number}]"
-        if value is internals.STREAM:
-            return "stream"
-        if isinstance(value, internals.TensorMap):
-            return call(internals.encode_tensor_map, source(value.base), constant(value.layout))
-        if isinstance(value, tuple) and _varies(value):
-            items = f"({', '.join(map(source, value))},)"
-            return items if by_address else call(tuple.__new__, constant(type(value)), items)
-        return call(_rebased, constant(value), source(value.base)) if _varies(value) else constant(value)
+            return self._tensor(value)
+        if type(value) is internals.TensorMap:
+            return self.call(internals.encode_tensor_map, self._tensor(value.base), self.constant(value.layout))
+        if not isinstance(value, tuple):
+            return self.call(_rebased, self.constant(value), self._tensor(value.base))
+        items = f"({', '.join(map(self.source, value))},)"
+        return items if self._by_address else self.call(tuple.__new__, self.constant(type(value)), items)
 
-    body = call(function, *map(source, arguments))
-    return functools.partial(_function(body), tuple(constants))
+    def _tensor(self, view: Tensor) -> str:
+        number, offset = self._recorder.locate(view)
+        if self._by_address:
+            return f"at[{number}] + {self.constant(offset)}" if offset else f"at[{number}]"
+        if view is self._recorder.buffers[number]:
+            return f"buffers[{number}].detach()"
+        return self.call(_view, self.constant(view), f"buffers[{number}]", self.constant(offset))
 
 
 def _varies(value: Any) -> bool:
     """Whether it holds a stand-in. A TMA descriptor does so as its `base`."""
-    if type(value) in (int, float, bool, str):
+    if type(value) in _PLAIN:
         return False
-    return any(map(_varies, value)) if isinstance(value, tuple) else type(getattr(value, "base", value)) is Tensor
+    if isinstance(value, tuple):
+        return any(map(_varies, value))
+    return type(value) is Tensor or type(getattr(value, "base", None)) is Tensor
 
 
 @functools.cache
