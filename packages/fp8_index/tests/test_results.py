@@ -98,6 +98,12 @@ def test_every_tile_row(device, make_batch, assert_matches_reference, monkeypatc
     assert_matches_reference(make_batch((1, 9, 2), (200, 130, 0), **DEEPSEEK), causal=True)
 
 
+def test_a_selected_row_that_cannot_run_is_refused(make_batch, monkeypatch):
+    monkeypatch.setattr(tuning, "select_tiles", lambda *_: tuning.HOPPER_DIRECT_PREFILL)
+    with pytest.raises(ValueError, match="the Hopper kernel cannot run"):
+        fp8_index(**make_batch((1,), (20,), 16, 32), backend="triton")
+
+
 @pytest.mark.parametrize("steps", [1, 5, 1000])
 def test_scores_do_not_depend_on_how_work_is_shared(make_batch, assert_matches_reference, monkeypatch, steps):
     batch = make_batch((5, 0, 0, 7), (150, 9, 0, 40))

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._cache import packed
 from .._cache.launch import flatten_leading
 from .._common.gluon import has_gluon
-from .._common.interpreter import check_interpreter
+from .._common.interpreter import check_interpreter, is_interpreted
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div, next_power_of_two
 from . import tuning
@@ -158,7 +158,10 @@ def score(
     # The whole batch chooses the tile, so that a window of its rows gets the same bits.
     queries = min(visibility.max_q_seqlen or ceil_div(all_rows, max(requests, 1)), all_rows)
     block_heads = max(next_power_of_two(heads), _NARROWEST_MATMUL)
-    tiles = tuning.select_tiles(device, queries * block_heads, _can_be_direct(k_cache, key_strides))
+    can_be_direct = _can_be_direct(k_cache, key_strides) and (device.is_hopper or is_interpreted())
+    tiles = tuning.select_tiles(device, queries * block_heads, can_be_direct)
+    if tiles.stages == 0 and not can_be_direct:  # Compiling Gluon for another GPU would abort the process.
+        raise ValueError(f"{tiles} was selected, but the Hopper kernel cannot run this call")
     block_queries = min(next_power_of_two(queries), max(tiles.columns // block_heads, 1))
     most_query_tiles = (rows + requests * (block_queries - 1)) // block_queries
     most_steps = most_query_tiles * (SETUP_STEPS.value + ceil_div(width, tiles.keys))
