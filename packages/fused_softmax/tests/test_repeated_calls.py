@@ -86,7 +86,8 @@ def test_training_takes_no_step_in_pytorch(device, bias_shape):
 
 def test_a_bias_of_lower_rank_needs_no_view_in_the_graph(device):
     x, mask, bias = random_inputs(device)
-    nodes = [node for node, _ in fused_softmax(x, mask, bias.requires_grad_()).grad_fn.next_functions if node]
+    out = fused_softmax(x, mask, bias.requires_grad_())  # In torch 2.11 its node goes when it does.
+    nodes = [node for node, _ in out.grad_fn.next_functions if node]
     assert [node.variable is bias for node in nodes] == [True]
 
 
