@@ -8,12 +8,15 @@ from ci.memcheck import kernel_names
 from ci.soak import count_differing
 
 WITHOUT_RUNNING = """
-import importlib, sys, triton
+import importlib, pytest, sys, triton
+from unittest import mock
 from ci.soak_cases import CASES
 from kernel_shared.compile_only import compiling_for
+from kernel_shared.testing import watch_launches
 
+triton.JITFunction.run = lambda *_, **__: mock.MagicMock()
+watch_launches(lambda kernel: print(package, kernel), pytest.MonkeyPatch())
 for package in sys.argv[1:]:
-    triton.JITFunction.run = lambda kernel, *_, **__: print(package, kernel.fn.__name__)
     with compiling_for("sm90", importlib.import_module(package)):
         for prepare in CASES[package].values():
             prepare()()

@@ -28,7 +28,9 @@ def cases() -> list[Case]:
             result.append(case("fla", partial(form.prepare, fla), compare=True))
     for name, prepare in ((benchmark.OURS, decode_workloads.ours), ("fla", bench_decode.fla)):
         result.append(Case(f"decode: {DECODE}", name, partial(prepare, DECODE), compare=True))
-    return benchmark.eager_and_gpu(result)
+    # fla's backward pass keeps the host for longer than the GPU timer lets it run ahead.
+    rows = benchmark.eager_and_gpu(result)
+    return [case for case in rows if case.contender != "fla" or "with backward, GPU time" not in case.workload]
 
 
 if __name__ == "__main__":
