@@ -59,10 +59,8 @@ def look_up(owner: Hashable, tensors: Tensors, options: tuple[Any, ...]) -> tupl
         # True equals 1, but only one of them may pass a check.
         key = (owner, settings(), options, *map(type, options), *layouts)
         call, placement = CALLS.get(key, _MISS)
-    except (
-        RuntimeError,
-        TypeError,
-    ):  # A tensor has no memory, or an option no hash. Asking first would slow each call.
+    except (RuntimeError, TypeError):
+        # A tensor has no memory, or an option no hash. Asking first would slow each call.
         return _MISS
     return key, call if placement is None or placement.holds_for(tensors) else None
 

@@ -1,12 +1,10 @@
 """The launches of decoding."""
 
-import torch
 from torch import Tensor
 
 from .._common.attention.config import describe, make_config
-from .._common.attention.launch import view
+from .._common.attention.launch import empty_partials, view
 from .._common.attention.logits import LogitOptions
-from .._common.attention.splits import STATISTICS, Partials
 from .._common.attention.tiles import View
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
@@ -53,7 +51,7 @@ def decode(
     config = make_config(problem, rows, tiles.block_keys, q_rows, k, v)
     entries, width = request_blocks * heads * slots, config.value_width
     shared_arguments = (
-        Partials(*[recorder.empty((entries, size), torch.float32) for size in (width, STATISTICS.value)]),
+        empty_partials(recorder, entries, width),
         *[None if x is None else Positions(x, x.stride(0)) for x in (cache_seqlens, seq_start)],
         *(batch, capacity, window, spare_slots, tiles.shortest_split, slots, heads),
     )

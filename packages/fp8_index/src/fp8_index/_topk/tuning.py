@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from .._common.device import DeviceInfo
+from .._common.sizes import ceil_div
 
 
 class Tiles(NamedTuple):
@@ -30,7 +31,7 @@ def select_first_round(device: DeviceInfo, rows: int, width: int, k: int) -> Til
     if width <= LARGEST.columns:
         return select_last_round(width)
     # With multiprocessors to spare, smaller chunks finish sooner, as long as one more round ends it.
-    chunks = -(-width // LARGE.columns)
+    chunks = ceil_div(width, LARGE.columns)
     spare = rows * chunks <= device.multiprocessors
     return LARGE if spare and chunks * k <= LARGE.columns and 4 * k <= LARGE.columns else LARGEST
 

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from .._common.attention.config import RESIDENT_TOKENS, Pipeline, Problem, Tiles, describe, padded_width
-from .._common.attention.launch import block_sizes, launch_attention, vectorizable, with_length
+from .._common.attention.launch import block_sizes, empty_partials, launch_attention, vectorizable, with_length
 from .._common.attention.logits import LogitOptions
-from .._common.attention.splits import STATISTICS, Partials
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import round_up
@@ -62,9 +61,7 @@ def forward(
     if not isinstance(row, Pipeline):
         row = row._replace(tma=row.tma and problem.keys > 2 * block_keys)
         if splits > 1:
-            partials = Partials(
-                *[recorder.empty((lse.numel() * splits, n), lse.dtype) for n in (width, STATISTICS.value)]
-            )
+            partials = empty_partials(recorder, lse.numel() * splits, width)
         portable = {"partials": partials, "splits": splits, "GROUPS_AS_QUERIES": groups_as_queries}
     _launcher(recorder, problem, options, None if workspace is None else workspace.memory)(
         "forward",

@@ -4,7 +4,6 @@
 Triton is imported at the first launch. With a release that is not listed here, launches take its public route.
 """
 
-import contextlib
 import functools
 import inspect
 import sys
@@ -123,15 +122,9 @@ def any_requires_grad(*arguments: object) -> bool:
 
 
 def call_below_autograd(op: CustomOpDef, keyset: torch.DispatchKeySet, *arguments: Any) -> Any:
-    with _outer_derivatives(), torch._C._AutoDispatchBelowAutograd():
+    # A function's forward pass turns both kinds of derivative off, but the transforms further out need them.
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
         return op._opoverload.redispatch(keyset & torch._C._after_autograd_keyset, *arguments)
-
-
-@contextlib.contextmanager
-def _outer_derivatives() -> Iterator[None]:
-    """A function's forward pass turns both kinds of derivative off, but the transforms further out need them."""
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-        yield
 
 
 def current_stream(gpu: int) -> int:

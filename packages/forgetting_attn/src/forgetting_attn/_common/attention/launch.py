@@ -18,6 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from ..recorder import Recorder
 from ..sizes import ceil_div
 from .config import RESIDENT_TOKENS, Pipeline, Problem, Tiles, make_config, padded_width, suits_tma, used_strides
+from .splits import STATISTICS, Partials
 from .tiles import View
 
 # Three warpgroups share the register file equally at first, and then the loader's gives most of its share away.
@@ -103,6 +104,10 @@ def block_sizes(row: Tiles | Pipeline, keys_resident: bool = False) -> tuple[int
 
 def view(tensor: Tensor) -> View:
     return View(tensor, *used_strides(tensor))
+
+
+def empty_partials(recorder: Recorder, entries: int, value_width: int) -> Partials:
+    return Partials(*[recorder.empty((entries, size), torch.float32) for size in (value_width, STATISTICS.value)])
 
 
 def with_length(tensor: Tensor, length: int) -> Tensor:
