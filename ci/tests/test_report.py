@@ -1,9 +1,12 @@
 """The published tables show the saved results."""
 
 import json
+import re
 from xml.etree import ElementTree
 
-from ci import chart
+import pytest
+
+from ci import chart, report
 from ci.layout import ROOT
 from ci.report import PAGE, expected_page
 
@@ -37,4 +40,46 @@ def test_every_result_has_a_table():
         file.parent.relative_to(ROOT).as_posix() for file in ROOT.glob("packages/*/benchmarks/results/**/*.json")
     }
     assert folders
-    assert not [folder for folder in folders if f"<!-- results: {folder} " not in PAGE.read_text()]
+    assert not folders - set(re.findall(r"<!-- (?:results|ratios): (\S+) ", PAGE.read_text()))
+
+
+@pytest.fixture
+def table(monkeypatch, tmp_path):
+    def table(kind, times):
+        (tmp_path / "shapes").mkdir()
+        (tmp_path / "shapes/gpu.json").write_text(json.dumps({"gpu": "GPU", "times": times}))
+        (tmp_path / "page.md").write_text(f"<!-- {kind}: shapes -->\nstale\n<!-- end -->")
+        monkeypatch.setattr(report, "ROOT", tmp_path)
+        monkeypatch.setattr(report, "PAGE", tmp_path / "page.md")
+        return expected_page().splitlines()[2:-2]
+
+    return table
+
+
+SHAPES = {
+    "a, eager loop in us": {"ours": 40.0, "cuDNN": 50.0, "flash": 10.0},
+    "a, GPU time in us": {"ours": 10.0, "cuDNN": 20.0, "flash": 30.0},
+    "b, eager loop in us": {"ours": 8.0, "efficient": 8.0},
+    "b, GPU time in us": {"ours": 8.0, "cuDNN": None, "efficient": 4.0},
+}
+
+
+def test_a_row_for_each_shape_against_its_best_peer(table):
+    assert table("ratios", SHAPES) == [
+        "| GPU | Our GPU time in us | Best peer | Speed-up | In an eager loop |",
+        "| --- | --- | --- | --- | --- |",
+        "| a | 10 | cuDNN | 2.00x | 0.25x |",
+        "| b | 8 | efficient | 0.50x | 1.00x |",
+    ]
+
+
+def test_the_summary_has_the_geometric_mean_and_the_worst(table):
+    assert table("summary", SHAPES)[2:] == [
+        "| GPU time | 2 | 1.00x | 0.50x | b |",
+        "| Eager loop | 2 | 0.50x | 0.25x | a |",
+    ]
+
+
+def test_a_summary_of_other_results_is_refused(table):
+    with pytest.raises(SystemExit, match="has no GPU times"):
+        table("summary", {"a": {"ours": 1.0, "peer": 2.0}})

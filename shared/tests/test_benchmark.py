@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from kernel_shared import benchmark, measure, small_attention, sweep, timing
-from kernel_shared.measure import Case, Measurement
+from kernel_shared.measure import Case, Measurement, RefusedError
 from kernel_shared.timing import EagerLoop
 
 
@@ -180,6 +180,70 @@ def test_each_workload_gets_both_rows_and_compiles_once():
         ("b, eager loop in us", "ours", EagerLoop(), True),
         ("b, GPU time in us", "ours", timing.gpu_us, False),
     ]
+
+
+@pytest.fixture
+def run_cases(machine, monkeypatch, tmp_path, capsys):
+    def run(cases, *arguments, **options):
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "Some GPU")
+        monkeypatch.setattr(sys, "argv", ["bench.py", *arguments])
+        benchmark.main(cases, tmp_path, **options)
+        return capsys.readouterr().out
+
+    return run
+
+
+def returning(contender, value, workload="small", time=1.0, **options):
+    return Case(workload, contender, lambda: lambda: torch.tensor(value), lambda _: time, precompile=False, **options)
+
+
+@pytest.mark.parametrize("timer", [EagerLoop(), lambda _: 1.0])
+def test_a_peer_that_refuses_is_left_out(run_cases, machine, tmp_path, timer):
+    def refuse():
+        raise RefusedError
+
+    cases = [machine.case("ours", 1e-3, timer=timer), Case("small", "picky", refuse, timer, precompile=False)]
+    assert "picky" not in run_cases(cases, "--save")
+    assert list(json.loads((tmp_path / "some-gpu.json").read_text())["times"]["small"]) == ["ours"]
+
+
+@pytest.mark.parametrize("wrong", [3.0, torch.nan])
+def test_a_large_difference_fails_the_run(run_cases, tmp_path, wrong):
+    ours, negated = returning("ours", 2.0, compare=True), returning("a", -2.01, compare=True, comparable=torch.neg)
+    cases = [ours, negated, returning("b", wrong, compare=True)]
+    with pytest.raises(SystemExit, match=r"more than 0.1:\n  small: b, by \S+$"):
+        run_cases(cases, "--save", tolerance=0.1)
+    assert not list(tmp_path.iterdir())
+    run_cases(cases)
+
+
+def test_the_summary_is_against_each_best_peer(run_cases):
+    times = {
+        "a, GPU time in us": {"ours": 1.0, "x": 9.0, "y": 8.0},
+        "a, eager loop in us": {"ours": 4.0, "x": 1.0, "y": 2.0},
+        "b, GPU time in us": {"ours": 2.0, "x": 1.0},
+        "no peer, GPU time in us": {"ours": 2.0},
+    }
+    cases = [returning(name, 0.0, workload, time) for workload, row in times.items() for name, time in row.items()]
+    assert run_cases(cases, summarize=True).splitlines()[-2:] == [
+        "Speed-up over the best peer, GPU time: geometric mean 2.00x of 2, worst 0.50x (b)",
+        "Speed-up over the best peer, eager loop: geometric mean 0.25x of 1, worst 0.25x (a)",
+    ]
+
+
+def test_a_seed_draws_other_workloads(run_cases, capsys):
+    def run(*arguments):
+        fixed = [returning("ours", 0.0, "fixed")]
+        return run_cases(fixed, *arguments, draw=lambda seed, count: [returning("ours", 0.0, f"{count} from {seed}")])
+
+    assert "fixed" in run()
+    assert "48 from 0" in run("--seed", "0")
+    assert "5 from 7" in run("--seed", "7", "--count", "5")
+    refusals = {"--seed 0 --save": "combined with --seed", "--count 5": "needs --seed", "--seed 1 --count 0": "least 1"}
+    for arguments, message in refusals.items():
+        with pytest.raises(SystemExit):
+            run(*arguments.split())
+        assert message in capsys.readouterr().err
 
 
 def test_the_stages_run_apart(monkeypatch, tmp_path):

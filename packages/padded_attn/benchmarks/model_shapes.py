@@ -64,7 +64,7 @@ class Shape(NamedTuple):
         pairs = self.queries * (self.keys - self.queries / 2 if self.causal else self.keys)
         # Below 64, a head's time goes to its exponentials. Float32 takes three passes at half the rate, in small tiles.
         flops = 2 * pairs * max(self.key_size + self.value_size, 128) * (12 if self.dtype == torch.float32 else 1)
-        size = (self.queries + self.keys) * (self.key_size + self.value_size) * self.dtype.itemsize
+        size: float = (self.queries + self.keys) * (self.key_size + self.value_size) * self.dtype.itemsize
         if self.backward:
             flops, size = 3.5 * flops, 2.5 * size
         return self.batch * self.heads * flops <= _MOST_FLOPS and self.batch * self.heads * size <= _MOST_BYTES

@@ -9,18 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 from .measure import Case, compile_in_parallel, measure
 from .peers import PEER_DISTRIBUTIONS
+from .summary import EAGER_LOOP, GPU_TIME, Times, row_name, summaries
+from .summary import OURS as OURS
 from .testing import peak_bytes
 from .timing import EagerLoop, gpu_us
 
-OURS = "ours"
-Times: TypeAlias = dict[str, dict[str, float | None]]
-"""By workload, and then by contender."""
+_DRAWN_WORKLOADS = 48
 
 
 def with_backward(forward: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> Callable[[], Any]:
@@ -47,13 +47,13 @@ def peak_mib(call: Callable[[], object]) -> float:
     return peak_bytes(call) / 2**20
 
 
-def eager_and_gpu(cases: Sequence[Case]) -> list[Case]:
-    """Two rows for each workload of `cases`: its time in an eager loop, and its GPU time."""
+def eager_and_gpu(cases: Sequence[Case], *, seconds: float = EagerLoop.seconds) -> list[Case]:
+    """Two rows for each workload of `cases`: its time in an eager loop of `seconds`, and its GPU time."""
     result = []
     for workload, group in itertools.groupby(cases, lambda case: case.workload):
         contenders = list(group)
-        eager, gpu = f"{workload}, eager loop in us", f"{workload}, GPU time in us"
-        result += [replace(case, workload=eager, timer=EagerLoop()) for case in contenders]
+        eager, gpu = row_name(workload, EAGER_LOOP), row_name(workload, GPU_TIME)
+        result += [replace(case, workload=eager, timer=EagerLoop(seconds)) for case in contenders]
         result += [replace(case, workload=gpu, timer=gpu_us, precompile=False) for case in contenders]
     return result
 
@@ -71,8 +71,21 @@ def matching(
     return chosen
 
 
-def main(cases: Sequence[Case], results_folder: Path) -> None:
-    """Time `cases`, in which each workload starts with the contender `OURS`, and print each peer's ratio to it."""
+def main(
+    cases: Sequence[Case],
+    results_folder: Path,
+    *,
+    draw: Callable[[int, int], Sequence[Case]] | None = None,
+    tolerance: float | None = None,
+    summarize: bool = False,
+) -> None:
+    """Time `cases`, in which each workload starts with the contender `OURS`, and print each peer's ratio to it.
+
+    Args:
+        draw: Makes other cases from a seed and a number of workloads, for `--seed` and `--count`.
+        tolerance: A larger difference between compared results fails the run, once everything has been timed.
+        summarize: End with the geometric mean and the worst of the rows that `eager_and_gpu` made.
+    """
     parser = argparse.ArgumentParser(description="Time the kernel beside its peers.")
     parser.add_argument(
         "--only", default="", metavar="REGEX", help="time the cases whose 'workload: contender' matches"
@@ -83,7 +96,18 @@ def main(cases: Sequence[Case], results_folder: Path) -> None:
     stages = parser.add_mutually_exclusive_group()
     stages.add_argument("--compile-only", action="store_true", help="fill the compilers' caches, and time nothing")
     stages.add_argument("--no-precompile", action="store_true", help="skip that stage, when the caches are warm")
+    if draw:
+        parser.add_argument("--seed", type=int, metavar="N", help="draw new workloads in place of the fixed ones")
+        parser.add_argument("--count", type=int, metavar="N", help=f"how many to draw (default: {_DRAWN_WORKLOADS})")
     options = parser.parse_args()
+    if draw and options.seed is not None:
+        if options.save:
+            parser.error("--save is for the fixed workloads, so it cannot be combined with --seed")
+        if options.count is not None and options.count < 1:
+            parser.error("--count must be at least 1")
+        cases = draw(options.seed, options.count or _DRAWN_WORKLOADS)
+    elif draw and options.count is not None:
+        parser.error("--count needs --seed")
     if options.save and options.compile_only:
         parser.error("--compile-only times nothing, so it cannot be combined with --save")
     if options.save and options.only:
@@ -98,7 +122,10 @@ def main(cases: Sequence[Case], results_folder: Path) -> None:
     saved = _load(options.compare_with) if options.compare_with else None
     workloads = len({case.workload for case in cases})
     times: Times = {}
-    for case, time, difference, problem in measure(cases):
+    disagreements = []
+    for case, time, difference, problem, refused in measure(cases):
+        if refused:
+            continue
         if options.compare and saved is None:  # Asking for the GPU's name any sooner would stop `measure` from forking.
             saved = _load(_results_file(results_folder))
         if case.workload not in times:
@@ -113,8 +140,18 @@ def main(cases: Sequence[Case], results_folder: Path) -> None:
             line += f"  {time / before - 1:+.1%} from the saved {before:g}" if before else "  not in the saved results"
         if difference:
             line += f"  (results differ by {difference:.1e})"
+            if tolerance is not None and not difference <= tolerance:  # NaN too.
+                line += "  TOO LARGE"
+                disagreements.append(f"\n  {case.workload}: {case.contender}, by {difference:.1e}")
         print(f"  {case.contender:32}{line}", flush=True)
 
+    for each in summaries(times) if summarize else ():
+        print(
+            f"Speed-up over the best peer, {each.timer}: geometric mean {each.geometric_mean:.2f}x of {each.workloads},"
+            f" worst {each.worst:.2f}x ({each.worst_workload})"
+        )
+    if disagreements:
+        raise SystemExit(f"Results differ by more than {tolerance:g}:{''.join(disagreements)}")
     if any(row.get(OURS, 0) is None for row in times.values()):
         raise SystemExit("The kernel failed on a workload.")
     if options.save:

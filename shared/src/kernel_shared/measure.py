@@ -24,6 +24,10 @@ _BYTES_PER_PROCESS = 4 << 30
 Prepare: TypeAlias = Callable[[], Callable[[], Any]]
 
 
+class RefusedError(Exception):
+    """Raised by a peer that does not support a workload, which is no failure."""
+
+
 @dataclass(frozen=True)
 class Case:
     workload: str
@@ -38,6 +42,8 @@ class Case:
     """Whether the call should return the same as the first such case of its workload."""
     precompile: bool | Prepare = True
     """Whether to run the case in a forked process first, or a smaller stand-in to run there for the same kernels."""
+    comparable: Callable[[Any], Any] | None = None
+    """Brings the call's result into the form in which it is compared, outside the time."""
 
 
 class Measurement(NamedTuple):
@@ -46,6 +52,7 @@ class Measurement(NamedTuple):
     difference: float | None = None
     """The largest relative RMS difference from the workload's first compared case."""
     problem: str = ""
+    refused: bool = False
 
 
 def measure(cases: Sequence[Case]) -> Iterator[Measurement]:
@@ -75,7 +82,7 @@ def _alone(case: Case, baseline: dict[str, list[torch.Tensor]]) -> Measurement:
     try:
         with case.context():
             call = _prepared(case.prepare)
-            difference = _difference(call(), case.workload, baseline) if case.compare else None
+            difference = _difference(call(), case, baseline) if case.compare else None
             return Measurement(case, case.timer(call), difference)
     except Exception as error:  # One broken peer or oversized tile must not cost the whole run.
         return _failed(case, error)
@@ -88,7 +95,7 @@ def _interleaved(cases: list[Case], timer: EagerLoop, baseline: dict[str, list[t
         try:
             with case.context():
                 call = _prepared(case.prepare)
-                difference = _difference(call(), case.workload, baseline) if case.compare else None
+                difference = _difference(call(), case, baseline) if case.compare else None
                 if not case.compare:
                     call()  # A broken contender has to fail here, where it does not stop the others' rounds.
         except Exception as error:
@@ -106,6 +113,8 @@ def _interleaved(cases: list[Case], timer: EagerLoop, baseline: dict[str, list[t
 
 
 def _failed(case: Case, error: Exception) -> Measurement:
+    if isinstance(error, RefusedError):
+        return Measurement(case, None, problem="refused", refused=True)
     if isinstance(error, ModuleNotFoundError):
         return Measurement(case, None, problem=f"missing: {error.name} is not installed")
     return Measurement(case, None, problem=f"failed: {type(error).__name__}: {str(error).strip()[-200:]}")
@@ -117,13 +126,15 @@ def _prepared(prepare: Prepare) -> Callable[[], Any]:
     return prepare()
 
 
-def _difference(result: Any, workload: str, baseline: dict[str, list[torch.Tensor]]) -> float:
+def _difference(result: Any, case: Case, baseline: dict[str, list[torch.Tensor]]) -> float:
+    if case.comparable:
+        result = case.comparable(result)
     tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-    if workload not in baseline:
+    if case.workload not in baseline:
         baseline.clear()
-        baseline[workload] = [tensor.detach().clone() for tensor in tensors]
+        baseline[case.workload] = [tensor.detach().clone() for tensor in tensors]
         return 0.0
-    ratios = [rms_ratio(got, wanted) for got, wanted in zip(tensors, baseline[workload], strict=True)]
+    ratios = [rms_ratio(got, wanted) for got, wanted in zip(tensors, baseline[case.workload], strict=True)]
     return torch.tensor(ratios).max().item()  # Unlike Python's max, this keeps a NaN.
 
 
