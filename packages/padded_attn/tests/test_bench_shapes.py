@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from kernel_shared.measure import RefusedError
+from padded_attn import reference
 
 with pytest.MonkeyPatch.context() as patch:
     patch.syspath_prepend(Path(__file__).parents[1] / "benchmarks")
@@ -58,11 +59,12 @@ def test_masks(padding, last):
 
 @pytest.mark.parametrize("backend", bench_shapes.BACKENDS.values(), ids=bench_shapes.BACKENDS)
 @pytest.mark.filterwarnings("ignore::UserWarning")  # causal_lower_right has no kernel for the CPU.
-def test_every_form_of_sdpa_equals_the_reference(backend):
+def test_every_form_of_sdpa_equals_the_reference(backend, monkeypatch):
+    monkeypatch.setattr(bench_shapes, "padded_attention", reference.padded_attention)
     for shape in dict.fromkeys(map(tiny, SHAPES + draw(0, 500))):
-        torch.default_generator.manual_seed(0)
-        expected = tree_leaves(bench_shapes.ours(shape, "cpu")())  # CPU tensors run the reference.
-        torch.default_generator.manual_seed(0)
+        torch.manual_seed(0)
+        expected = tree_leaves(bench_shapes.ours(shape, "cpu")())
+        torch.manual_seed(0)
         actual = bench_shapes.as_ours(shape, bench_shapes.sdpa(shape, backend, "cpu")())
         assert len(actual) == (4 if shape.backward else 1)
         torch.testing.assert_close(actual, expected, msg=lambda message, shape=shape: f"{shape}: {message}")
