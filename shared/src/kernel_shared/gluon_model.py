@@ -20,7 +20,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import fence_model
 
 _SAME_AS_IN_TRITON = (
-    "abs assume atomic_add cast cdiv exp2 fma load log2 max maximum min minimum num_programs program_id "
+    "abs assume cast cdiv exp2 fma load log2 max maximum min minimum num_programs program_id "
     "static_assert static_range store sum where zeros_like"
 )
 _LAYOUTS = "Blocked DistributedLinear DotOperand NVMMADistributed NVMMAShared Slice SwizzledShared"
@@ -94,8 +94,9 @@ class _Shared:
             raise IndexError(f"index {_int(index)} is outside shared memory of shape {self.shape}")
         return _Shared(self.dtype, self.data[_int(index)], self.accesses)
 
-    def slice(self, start: Any, length: Any) -> "_Shared":
-        return _Shared(self.dtype, self.data[_int(start) : _int(start) + _int(length)], self.accesses)
+    def slice(self, start: Any, length: Any, dim: Any = 0) -> "_Shared":
+        index = (*[slice(None)] * _int(dim), slice(_int(start), _int(start) + _int(length)))
+        return _Shared(self.dtype, self.data[index], self.accesses)
 
     def permute(self, order: tuple[int, ...]) -> "_Shared":
         return _Shared(self.dtype, self.data.transpose(order), self.accesses)
@@ -174,6 +175,11 @@ def _wait(barrier: _Shared, phase: Any, pred: Any = True) -> None:
         _running[0].pause(lambda: barrier.data[0].passed(_int(phase)))
 
 
+def _atomic_add(*arguments: Any, **options: Any) -> tl.tensor:
+    _running[0].pause(lambda: True)  # The caller may be polling for another partition.
+    return tl.atomic_add(*arguments, **options)
+
+
 def _async_load(descriptor: Any, coordinates: list[Any], barrier: _Shared, target: _Shared) -> None:
     for written in (barrier, target):
         written.accesses.check("a TMA copy", written.data, writes=True)
@@ -182,15 +188,14 @@ def _async_load(descriptor: Any, coordinates: list[Any], barrier: _Shared, targe
     barrier.data[0].copies.append(lambda: target.write(tile))
 
 
-def _matmul(left: Any, right: _Shared, accumulator: tl.tensor, *, use_acc: bool = True, is_async: bool = False) -> Any:
+def _matmul(left: Any, right: _Shared, accumulator: Any, *, use_acc: bool = True, is_async: bool = False) -> Any:
     for operand in (left, right):
         if isinstance(operand, _Shared):
             operand.accesses.check("a matmul", operand.data, writes=False)
 
     def finish() -> tl.tensor:
-        return tl.dot(
-            left.read() if isinstance(left, _Shared) else left, right.read(), accumulator if use_acc else None
-        )
+        earlier = accumulator() if callable(accumulator) else accumulator
+        return tl.dot(left.read() if isinstance(left, _Shared) else left, right.read(), earlier if use_acc else None)
 
     return finish if is_async else finish()
 
@@ -236,6 +241,7 @@ def install() -> None:
     language |= {
         "allocate_shared_memory": _allocate,
         "arange": lambda start, stop, _layout: tl.arange(start, stop),
+        "atomic_add": _atomic_add,
         "barrier": fence_model.barrier,
         "convert_layout": lambda values, _layout: values,
         "full": lambda shape, value, dtype, _layout: tl.full(shape, value, dtype),

@@ -5,10 +5,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._common.attention.config import Pipeline, describe
-from .._common.attention.launch import launch_attention, vectorizable, with_length
+from .._common.attention.config import Pipeline, Tiles, describe
+from .._common.attention.launch import as_schedule, launch_attention, vectorizable, with_length
 from .._common.attention.logits import LogitOptions
 from .._common.attention.schedule import MARKS
+from .._common.attention.work import block_sizes
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div
@@ -40,14 +41,15 @@ def forward(
     problem = describe(recorder.device, q, k, v)
     sizes = kernel_sizes(problem, plan, options)
     schedule = make_plan(recorder, q, k, g, cu_seqlens, seq_start, sums, plan, options)
+    row = tuning.select_forward(problem)
     _launcher(recorder, sizes, sums, plan, schedule, options)(
         "forward",
         problem,
-        tuning.select_forward(problem),
+        row,
         resident=(q,),
         streamed=(k, v),
         others=(out,),
-        resident_tokens=_query_tokens(sizes),
+        jobs=_query_tiles(sizes, row),
     )
     return schedule
 
@@ -93,7 +95,7 @@ def backward(
         resident=(q, grad_out),
         streamed=(k, v),
         others=(out, dq),
-        resident_tokens=_query_tokens(sizes),
+        jobs=_query_tiles(sizes, dq_row),
     )
     launch(
         "backward_dkdv",
@@ -102,7 +104,7 @@ def backward(
         resident=(k, v),
         streamed=(q, grad_out),
         others=(dk, dv),
-        resident_tokens=sizes.slots * BLOCK,
+        jobs=sizes.batch_heads // sizes.group * sizes.slots * BLOCK // block_sizes(dkdv_row, keys_resident=True)[0],
         tile_balance=tile_balance,
     )
     recorder.launch(
@@ -120,12 +122,14 @@ def _launcher(
 ) -> partial[None]:
     """`launch_attention`, with the arguments that all three kernels take."""
     arguments = {"all_sums": sums, "plan": plan, "logit_options": LogitOptions(float(options.scale)), **sizes._asdict()}
-    return partial(launch_attention, recorder, __package__, schedule=schedule, gated=True, **arguments)
+    return partial(
+        launch_attention, recorder, __package__, schedule=as_schedule(schedule, sums), gated=True, **arguments
+    )
 
 
-def _query_tokens(sizes: Sizes) -> int:
+def _query_tiles(sizes: Sizes, row: Tiles | Pipeline) -> int:
     """Those of the slots from the first query's on."""
-    return (sizes.slots - sizes.first_query // BLOCK) * BLOCK
+    return sizes.batch_heads * (sizes.slots - sizes.first_query // BLOCK) * BLOCK // block_sizes(row)[0]
 
 
 def _other_lengths(

@@ -6,18 +6,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.attention.config import RESIDENT_TOKENS, Pipeline, Problem, Tiles, describe, padded_width
-from .._common.attention.launch import block_sizes, empty_partials, launch_attention, vectorizable, with_length
+from .._common.attention.config import (
+    RESIDENT_TOKENS,
+    Pipeline,
+    Problem,
+    Tiles,
+    describe,
+    make_config,
+    padded_width,
+    pipelined_columns,
+)
+from .._common.attention.early_start import starts_early
+from .._common.attention.launch import (
+    as_schedule,
+    empty_entries,
+    empty_partials,
+    launch_attention,
+    sum_splits,
+    vectorizable,
+    view,
+    with_length,
+)
 from .._common.attention.logits import LogitOptions
+from .._common.attention.splits import Partials
+from .._common.attention.work import block_sizes, count_splits
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
-from .._common.sizes import round_up
+from .._common.sizes import ceil_div, round_up
 from . import tuning
+from .kernels import fused_dq
 from .kernels.combine import combine_kernel
 from .kernels.row_data import PADDING, ROW_FIELDS
 from .kernels.walk import Sizes
 from .ops import Options, tokens_first
-from .workspace import as_mask, make_workspace
+from .workspace import Workspace, as_mask, make_workspace
 
 
 def forward(
@@ -38,49 +60,47 @@ def forward(
         recorder.run(Tensor.fill_, lse, -torch.inf)
         return None
     recorder.expect(partial(_other_lengths, q, k, v, key_mask, query_mask, options._replace(heads_first=False)))
-    whole = problem = describe(recorder.device, q, k, v)
-    # A lone query sees every key. The heads that share those keys can then share a tile, and read them only once.
-    groups_as_queries = whole.queries == 1 and whole.group > 1
-    q_rows, out_rows, row_mask = q, out, query_mask
-    if groups_as_queries:
-        q_rows, out_rows = (x[:, 0].unflatten(1, (-1, whole.group)).transpose(1, 2) for x in (q, out))
-        row_mask = None if query_mask is None else query_mask.expand(q_rows.shape[:2])
-        problem = describe(recorder.device, q_rows, k, v)._replace(can_pipeline=False)
-        options = options._replace(causal=False)
+    problem = describe(recorder.device, q, k, v, causal=options.causal)
     row = tuning.select_forward(problem)
-
-    block_keys, uses_workspace = block_sizes(row)[1], _uses_workspace(row, key_mask, problem.keys)
+    block_rows, block_keys = block_sizes(row)
     workspace = None
-    if recorder.for_autograd and (uses_workspace or any(_backward_uses_workspace(whole, key_mask, query_mask))):
-        workspace = make_workspace(recorder, whole, key_mask, query_mask)
-    elif uses_workspace:
-        workspace = make_workspace(recorder, whole, key_mask, None, tile=block_keys)
+    if recorder.for_autograd and _uses_workspace(problem, row, key_mask, query_mask, backward=True):
+        workspace = make_workspace(recorder, problem, key_mask, query_mask)
+    elif _uses_workspace(problem, row, key_mask, None, backward=False):
+        workspace = make_workspace(recorder, problem, key_mask, None, tile=block_keys)
 
-    portable: dict[str, Any] = {}
-    splits, partials, width = tuning.count_splits(problem), None, padded_width(problem.value_size)
-    if not isinstance(row, Pipeline):
-        row = row._replace(tma=row.tma and problem.keys > 2 * block_keys)
-        if splits > 1:
-            partials = empty_partials(recorder, lse.numel() * splits, width)
-        portable = {"partials": partials, "splits": splits, "GROUPS_AS_QUERIES": groups_as_queries}
-    _launcher(recorder, problem, options, None if workspace is None else workspace.memory)(
+    packed = problem.group if isinstance(row, Tiles) else 1
+    jobs = problem.batch * problem.heads // packed * ceil_div(problem.queries * packed, block_rows)
+    splits = count_splits("forward", problem, row, jobs, masked=key_mask is not None)
+    partials = Partials(lse, lse)  # A kernel that does not split is the same one, and leaves them alone.
+    if splits > 1:
+        partials = empty_partials(recorder, lse.numel() * splits, padded_width(problem.value_size))
+    _launcher(recorder, problem, options, workspace, lse)(
         "forward",
         problem,
         row,
-        resident=(q_rows,),
+        resident=(q,),
         streamed=(k, v),
-        others=(out_rows,),
-        resident_tokens=problem.queries,
+        others=(out,),
+        jobs=jobs,
+        packs_heads=isinstance(row, Tiles),
         lse=lse,
-        query_mask=as_mask(row_mask),
+        query_mask=as_mask(query_mask),
         key_mask=as_mask(key_mask),
-        key_lists=workspace.key_lists.get(block_keys) if workspace is not None and uses_workspace else None,
-        **portable,
+        key_lists=_lists(key_mask, workspace and workspace.key_lists, block_keys, lse),
+        partials=partials,
+        splits=splits,
     )
-    if partials is not None:
-        sizes = (splits, problem.value_size, width, tuning.MOST_SPLITS)
-        recorder.launch(combine_kernel, lse.numel(), partials, out, lse, *sizes, enable_fp_fusion=True)
+    if splits > 1:
+        _combine(recorder, partials, out, lse, splits)
     return None if workspace is None else workspace.memory
+
+
+def _combine(recorder: Recorder, partials: Partials, out: Tensor, lse: Tensor, splits: int) -> None:
+    (block_splits, warps), size = tuning.select_combine(splits), out.shape[3]
+    early = starts_early(recorder.device)
+    arguments = (partials, out, lse, splits, size, padded_width(size), block_splits, early)
+    recorder.launch(combine_kernel, lse.numel(), *arguments, num_warps=warps, enable_fp_fusion=True, launch_pdl=early)
 
 
 def backward(
@@ -107,72 +127,114 @@ def backward(
         return
     # The forward pass made two of these, but a saved-tensor hook may hand them back in another layout.
     out, lse, grad_out = recorder.contiguous(out), recorder.contiguous(lse), vectorizable(recorder, grad_out)
-    problem = describe(recorder.device, q, k, v, grad_out)
-    dq_row, dkdv_row = tuning.select_backward_dq(problem), tuning.select_backward_dkdv(problem)
-    schedule, key_lists, query_lists = None, None, None
-    if any(uses := _backward_uses_workspace(problem, key_mask, query_mask)):
-        schedule, of_keys, of_queries = make_workspace(
-            recorder, problem, key_mask, query_mask, filled=forward_workspace
-        )
-        key_lists = of_keys.get(block_sizes(dq_row)[1]) if uses[0] else None
-        query_lists = of_queries.get(block_sizes(dkdv_row, keys_resident=True)[1]) if uses[1] else None
-
+    grad_lse = None if grad_lse is None else recorder.contiguous(grad_lse)
+    problem = describe(recorder.device, q, k, v, grad_out, causal=options.causal)
+    row, workspace = tuning.select_backward_dkdv(problem), None
+    if forward_workspace is not None or _uses_workspace(problem, row, key_mask, query_mask, backward=True):
+        workspace = make_workspace(recorder, problem, key_mask, query_mask, filled=forward_workspace)
+    of_keys, of_queries = (None, None) if workspace is None else workspace[1:]
     row_length = round_up(problem.queries, PADDING.value)
     row_data = recorder.empty((problem.batch * problem.heads, ROW_FIELDS.value, row_length), torch.float32)
-    launch = partial(
-        _launcher(recorder, problem, options, schedule),
-        row_data=row_data,
-        row_length=row_length,
-        key_mask=as_mask(key_mask),
-    )
-    launch(
-        "backward_dq",
-        problem,
-        dq_row,
-        resident=(q, grad_out),
-        streamed=(k, v),
-        others=(out, dq),
-        resident_tokens=row_length,
-        lse=lse,
-        grad_lse=None if grad_lse is None else recorder.contiguous(grad_lse),
-        key_lists=key_lists,
-    )
-    launch(
+
+    def launch(name: Any, row: Tiles | Pipeline, jobs: int, gradients: tuple[Tensor, ...], **arguments: Any) -> None:
+        splits = count_splits(name, problem, row, jobs, masked=key_mask is not None)
+        entries = empty_entries(recorder, gradients, splits) if splits > 1 else row_data
+        arguments |= {"row_data": row_data, "row_length": row_length, "key_mask": as_mask(key_mask)}
+        launcher = _launcher(recorder, problem, options, workspace, row_data)
+        launcher(name, problem, row, jobs=jobs, entries=entries, splits=splits, **arguments)
+        if splits > 1:
+            sum_splits(recorder, problem, entries, gradients, splits)
+
+    block_keys, block_queries = block_sizes(row, keys_resident=True)
+    launch_dkdv = partial(
+        launch,
         "backward_dkdv",
-        problem,
-        dkdv_row,
+        row,
+        problem.batch * k.shape[2] * ceil_div(problem.keys, block_keys),
+        (dk, dv),
         resident=(k, v),
         streamed=(q, grad_out),
         others=(dk, dv),
-        resident_tokens=problem.keys,
         query_mask=as_mask(query_mask),
-        query_lists=query_lists,
+        query_lists=_lists(query_mask, of_queries, block_queries, row_data),
     )
+    if _gives_dq(row):
+        rows, columns = problem.batch * problem.heads * row_length, pipelined_columns(problem.key_size)
+        sums, counters = (
+            recorder.empty((rows, columns), torch.float32),
+            recorder.empty((rows // block_queries,), torch.int32),
+        )
+        config = make_config(problem, fused_dq.BLOCK_QUERIES.value, 0, out, grad_out, dq)
+        config = config._replace(
+            block_streamed=block_queries, key_columns=columns, starts_early=starts_early(problem.device)
+        )
+        shared = (counters, row_data, row_length, problem.heads, problem.queries, config)
+        around = partial(recorder.launch, enable_fp_fusion=True, launch_pdl=config.starts_early)
+        grid = rows // config.block_queries
+        around(fused_dq.start_dq_kernel, grid, view(out), view(grad_out), lse, grad_lse, *shared)
+        launch_dkdv(key_lists=_lists(key_mask, of_keys, block_keys, row_data), dq_sums=sums, dq_counters=counters)
+        around(fused_dq.finish_dq_kernel, grid, view(dq), sums, float(options.scale), *shared)
+        return
+    dq_row = tuning.select_backward_dq(problem)
+    block_queries, block_keys = block_sizes(dq_row)
+    launch(
+        "backward_dq",
+        dq_row,
+        problem.batch * problem.heads * row_length // block_queries,
+        (dq,),
+        resident=(q, grad_out),
+        streamed=(k, v),
+        others=(out, dq),
+        lse=lse,
+        grad_lse=grad_lse,
+        key_lists=_lists(key_mask, of_keys, block_keys, row_data),
+    )
+    launch_dkdv(**dict.fromkeys(("key_lists", "dq_sums", "dq_counters") if isinstance(row, Pipeline) else ()))
+
+
+def _gives_dq(row: Tiles | Pipeline) -> bool:
+    return isinstance(row, Pipeline) and "q" in row.gradients
 
 
 def _uses_workspace(
-    row: Tiles | Pipeline, mask: Tensor | None, streamed_tokens: int, keys_resident: bool = False
+    problem: Problem, row: Tiles | Pipeline, key_mask: Tensor | None, query_mask: Tensor | None, backward: bool
 ) -> bool:
-    """A Hopper kernel needs the schedule. The lists of just two tiles would cost more than they save."""
-    return isinstance(row, Pipeline) or (mask is not None and streamed_tokens > 2 * block_sizes(row, keys_resident)[1])
+    """Whether a pass needs a schedule or tile lists, or gains enough from them to repay their launch."""
+    if backward and _gives_dq(tuning.select_backward_dkdv(problem)):
+        return True
+    if tuning.FORCE is not None:
+        return tuning.FORCE
+    masked_lengths = [n for mask, n in ((key_mask, problem.keys), (query_mask, problem.queries)) if mask is not None]
+    if problem.is_brief:
+        return max(masked_lengths, default=0) > tuning.LONGEST_UNLISTED
+    return isinstance(row, Pipeline) or bool(masked_lengths)
 
 
-def _backward_uses_workspace(problem: Problem, key_mask: Tensor | None, query_mask: Tensor | None) -> tuple[bool, bool]:
-    return (
-        _uses_workspace(tuning.select_backward_dq(problem), key_mask, problem.keys),
-        _uses_workspace(tuning.select_backward_dkdv(problem), query_mask, problem.queries, keys_resident=True),
-    )
+def _lists(mask: Tensor | None, by_tile: dict[int, Tensor] | None, tile: int, any_floats: Tensor) -> Tensor | None:
+    """A kernel is the same whether its mask is listed or not, so it gets some pointer either way."""
+    if mask is None:
+        return None
+    return any_floats.view(torch.int32) if by_tile is None else by_tile[tile]
 
 
-def _launcher(recorder: Recorder, problem: Problem, options: Options, schedule: Tensor | None) -> partial[None]:
+def _launcher(
+    recorder: Recorder, problem: Problem, options: Options, workspace: Workspace | None, any_floats: Tensor
+) -> partial[None]:
     """`launch_attention`, with the arguments that all three kernels take."""
     _, _, batch, heads, group, queries, keys, *_ = problem
     # Without a causal limit, even a whole tile past the last key must be in order.
     sizes = Sizes(
         batch * heads, heads, group, queries, keys, keys - queries if options.causal else keys + RESIDENT_TOKENS
     )
-    arguments = {"logit_options": LogitOptions(float(options.scale)), **sizes._asdict()}
-    return partial(launch_attention, recorder, __package__, schedule=schedule, gated=False, **arguments)
+    arguments = {
+        "logit_options": LogitOptions(float(options.scale)),
+        "listed": int(workspace is not None),
+        "launch_pdl": starts_early(problem.device),
+    }
+    schedule = as_schedule(None if workspace is None else workspace.memory, any_floats)
+    return partial(
+        launch_attention, recorder, __package__, schedule=schedule, gated=False, **arguments, **sizes._asdict()
+    )
 
 
 def _other_lengths(

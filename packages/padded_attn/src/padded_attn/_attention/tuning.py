@@ -7,15 +7,24 @@ from .._common.attention.config import Pipeline, Problem, Tiles
 PIPELINED_FORWARD = {
     64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, in_registers=True, optimistic=True),
     128: Pipeline(block_streamed=128, first_stages=2, second_stages=3, optimistic=True),
+    192: Pipeline(block_streamed=128, first_stages=2, second_stages=2, optimistic=True),
     256: Pipeline(block_streamed=64, first_stages=2, second_stages=2, optimistic=True),
 }
 PIPELINED_BACKWARD_DQ = {
     64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
     128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, in_registers=True),
+    192: Pipeline(block_streamed=64, first_stages=3, second_stages=3),
+    256: Pipeline(block_streamed=32, first_stages=3, second_stages=2),
 }
 PIPELINED_BACKWARD_DKDV = {
     64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
     128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, registers=240),
+    192: Pipeline(block_streamed=32, first_stages=4, second_stages=4, registers=240),
+    256: Pipeline(block_streamed=32, first_stages=3, second_stages=2, gradients="k,v"),
+}
+FUSED_BACKWARD = {
+    64: Pipeline(block_streamed=128, first_stages=3, second_stages=3, registers=240, gradients="qkv"),
+    128: Pipeline(block_streamed=64, first_stages=3, second_stages=3, registers=240, gradients="qkv"),
 }
 # Up to this many keys, a large share of the tiles is mixed, and smaller ones waste less.
 SHORT_KEYS = 1024
@@ -70,9 +79,8 @@ FEW_QUERIES = {
     128: Tiles(block_queries=16, block_keys=64, warps=4, stages=3),
     256: Tiles(block_queries=16, block_keys=32, warps=4, stages=3),
 }
-SPLIT_PROGRAMS_PER_MULTIPROCESSOR = 8
-FEWEST_KEYS_PER_SPLIT = 256
-MOST_SPLITS = 64
+FORCE = None
+LONGEST_UNLISTED = 1024
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
 TYPICAL_LENGTHS = (SHORT_KEYS, 2 * SHORT_KEYS, 255, 128, 64, 16)
@@ -85,17 +93,14 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
         return SHORT_TEXT
     if 64 < problem.keys <= ONE_KEY_TILE.block_keys and problem.width <= 128:
         return ONE_KEY_TILE
-    if problem.queries <= FEW_QUERIES[problem.width].block_queries:
+    if problem.queries * problem.group <= FEW_QUERIES[problem.width].block_queries:
         return FEW_QUERIES[problem.width]
     return _select(SHORT_FORWARD if problem.keys <= SHORT_KEYS else PIPELINED_FORWARD, HOPPER_FORWARD, problem)
 
 
-def count_splits(problem: Problem) -> int:
-    """How many programs share the keys of one tile of queries."""
-    if problem.queries > FEW_QUERIES[problem.width].block_queries:
-        return 1
-    wanted = problem.device.multiprocessors * SPLIT_PROGRAMS_PER_MULTIPROCESSOR // (problem.batch * problem.heads)
-    return max(1, min(wanted, problem.keys // FEWEST_KEYS_PER_SPLIT, MOST_SPLITS))
+def select_combine(splits: int) -> tuple[int, int]:
+    """How many splits a program of `combine_kernel` reads at once, and its warps."""
+    return (8, 1) if splits <= 16 else (64, 4)
 
 
 def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
@@ -113,6 +118,6 @@ def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
 def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], problem: Problem) -> Tiles | Pipeline:
     if problem.dtype == torch.float32:
         return FLOAT32[problem.width]
-    if problem.can_pipeline and problem.width in pipelined and min(problem.queries, problem.keys) >= SHORTEST_PIPELINED:
-        return pipelined[problem.width]
+    if problem.can_pipeline and min(problem.queries, problem.keys) >= SHORTEST_PIPELINED:
+        return pipelined[problem.pipelined_width]
     return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]

@@ -7,13 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.attention.config import RESIDENT_TOKENS, Problem
+from .._common.attention.early_start import starts_early
 from .._common.attention.schedule import MARKS
 from .._common.recorder import ALIGNMENT, Recorder
 from .._common.sizes import ceil_div, round_up
 from .kernels.tile_lists import LIST_FIELDS, Listing, Mask, tile_lists_kernel
 
-_TILE_SIZES = {2: (32, 64, 128), 4: (16, 32)}
-"""All those in the tile tables, by the bytes of an element. Another size would work, but without lists."""
+_TILE_SIZES = (16, 32, 64, 128)
+"""All that a tile table can have."""
 
 
 class Workspace(NamedTuple):
@@ -38,7 +39,7 @@ def make_workspace(
     `filled` is the memory of an earlier workspace for the same problem.
     """
     size = schedule_size = MARKS.value + problem.batch * problem.heads * ceil_div(problem.queries, RESIDENT_TOKENS)
-    tiles = _TILE_SIZES[problem.dtype.itemsize] if tile is None else (tile,)
+    tiles = _TILE_SIZES if tile is None else (tile,)
     starts: list[dict[int, int]] = [{}, {}]
     for side, mask, length in zip(starts, (key_mask, query_mask), (problem.keys, problem.queries), strict=True):
         for each in () if mask is None else tiles:
@@ -52,8 +53,11 @@ def make_workspace(
             for mask, side in zip(map(as_mask, (key_mask, query_mask)), lists, strict=True)
         )
         grid = (problem.batch, max(len(of_keys) + len(of_queries), 1))
-        sizes = (problem.keys, problem.queries, memory, schedule_size)
-        recorder.launch(tile_lists_kernel, grid, of_keys, of_queries, *sizes, num_warps=8, enable_fp_fusion=False)
+        early = starts_early(problem.device)
+        sizes = (problem.keys, problem.queries, memory, schedule_size, early)
+        recorder.launch(
+            tile_lists_kernel, grid, of_keys, of_queries, *sizes, num_warps=8, enable_fp_fusion=False, launch_pdl=early
+        )
     return Workspace(memory, *lists)
 
 

@@ -16,6 +16,8 @@ from ..sizes import next_power_of_two
 
 RESIDENT_TOKENS = 128
 """The tokens that one job of a Hopper kernel holds."""
+BRIEF_WORK = 1e10
+"""In visible pairs times the heads' width. A forward pass of this size takes about 80 us on an H100."""
 
 
 class Problem(NamedTuple):
@@ -31,11 +33,28 @@ class Problem(NamedTuple):
     value_size: int
     can_pipeline: bool
     """Whether the Hopper kernels can run it, however slowly."""
+    causal: bool
 
     @property
     def width(self) -> int:
-        """The key of every tile table."""
+        """The key of the portable kernels' tile tables."""
         return max(64, padded_width(max(self.key_size, self.value_size)))
+
+    @property
+    def pipelined_width(self) -> int:
+        """The key of the Hopper kernels' tables: 64, 128, 192 or 256. Those for 192 need values of at most 128."""
+        return 192 if 128 < self.key_size <= 192 and self.value_size <= 128 else self.width
+
+    @property
+    def visible_share(self) -> float:
+        """Of all pairs of a query and a key, going by the causal limit alone."""
+        return 1 - min(self.queries / self.keys, 1) / 2 if self.causal else 1
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether a further launch would cost more than an optimistic softmax or a balanced schedule could save."""
+        pairs = self.batch * self.heads * self.queries * self.keys * self.visible_share
+        return pairs * self.width < BRIEF_WORK
 
 
 class Tiles(NamedTuple):
@@ -46,11 +65,13 @@ class Tiles(NamedTuple):
     tma: bool = False
     optimistic: bool = False
     """forgetting_attn's forward pass in bf16 only: try the softmax without a running maximum first."""
+    mask_all: bool = False
+    """padded_attn only: mask every tile, so that one short loop with prefetching visits them all."""
 
 
 class Pipeline(NamedTuple):
     block_streamed: int
-    """The tokens of a streamed tile: 64 or 128."""
+    """The tokens of a streamed tile: 32, 64 or 128."""
     first_stages: int
     """Buffers for k, or for q if keys are resident."""
     second_stages: int
@@ -62,6 +83,8 @@ class Pipeline(NamedTuple):
     """Whether the resident tiles move to registers, which saves shared memory's bandwidth."""
     optimistic: bool = False
     """The forward pass in bf16 only: try the softmax without a running maximum first."""
+    gradients: str = "kv"
+    """Those that the keys' kernel gives. With "q" no other kernel is needed. "k,v" is one launch for each."""
 
 
 class Config(NamedTuple):
@@ -75,7 +98,9 @@ class Config(NamedTuple):
     alignment: int
     """Divides every batch, token and head stride."""
     precision: str
+    starts_early: bool = False
     optimistic: bool = False
+    mask_all: bool = False
     # The rest is for the Hopper kernels. It starts with a `Pipeline`'s fields.
     block_streamed: int = 0
     first_stages: int = 0
@@ -83,33 +108,53 @@ class Config(NamedTuple):
     resident_stages: int = 0
     registers: int = 0
     in_registers: bool = False
+    with_dq: bool = False
+    with_dk: bool = False
+    with_dv: bool = False
+    key_columns: int = 0
+    value_columns: int = 0
+    """The features that the matmuls cover. See `pipelined_columns`."""
     resident_bias: bool = False
     streamed_bias: bool = False
     """Whether the loader gives a BIAS for each token of that side. See `sm90/jobs.py`."""
-    retry: bool = False
-    """Whether to do only the jobs that an optimistic launch marked."""
 
 
-def describe(device: DeviceInfo, q: Tensor, k: Tensor, v: Tensor, *others: Tensor) -> Problem:
+def describe(device: DeviceInfo, q: Tensor, k: Tensor, v: Tensor, *others: Tensor, causal: bool = True) -> Problem:
     """`others` are further tensors that a Hopper kernel would copy with the TMA unit."""
     batch, queries, heads, key_size = q.shape
     _, keys, key_heads, value_size = v.shape
     # Compiling Gluon for another GPU would abort the process.
-    can_pipeline = device.is_hopper and has_gluon() and q.itemsize == 2 and min(key_size, value_size) > 32
+    can_pipeline = device.is_hopper and has_gluon() and q.itemsize == 2
     can_pipeline = can_pipeline and all(map(suits_tma, (q, k, v, *others)))
-    return Problem(device, q.dtype, batch, heads, heads // key_heads, queries, keys, key_size, value_size, can_pipeline)
+    sizes = (batch, heads, heads // key_heads, queries, keys, key_size, value_size)
+    return Problem(device, q.dtype, *sizes, can_pipeline, causal)
 
 
 def make_config(problem: Problem, block_queries: int, block_keys: int, *tensors: Tensor, **others: Any) -> Config:
     """`tensors` are all those that the kernel addresses."""
     alignment = math.gcd(8, *[stride for tensor in tensors for stride in used_strides(tensor)[:3]])
-    tf32 = problem.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     sizes = (problem.key_size, padded_width(problem.key_size), problem.value_size, padded_width(problem.value_size))
-    return Config(block_queries, block_keys, *sizes, alignment, "tf32" if tf32 else "ieee")._replace(**others)
+    return Config(block_queries, block_keys, *sizes, alignment, _precision(problem))._replace(**others)
+
+
+def _precision(problem: Problem) -> str:
+    """Three TF32 products give float32's accuracy on the tensor cores, as in PyTorch's own attention."""
+    if problem.dtype != torch.float32:
+        return "ieee"
+    if torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "tf32"
+    return "tf32x3" if problem.device.vendor == "nvidia" else "ieee"
 
 
 def padded_width(size: int) -> int:
     return max(16, next_power_of_two(size))
+
+
+def pipelined_columns(size: int) -> int:
+    """A head's features for the Hopper kernels: whole parts of 64, and perhaps a last one of 16 or 32."""
+    whole, rest = divmod(size, 64)
+    columns = 64 * whole + (padded_width(rest) if rest else 0)
+    return 256 if columns > 192 else columns
 
 
 def used_strides(tensor: Tensor) -> tuple[int, int, int, int]:

@@ -10,7 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..._common.attention.logits import LogitOptions
-from ..._common.attention.schedule import assign_work
+from ..._common.attention.schedule import Schedule, assign_work
 from ..._common.attention.sm90.backward_dkdv import DkdvOperands, backward_dkdv
 from ..._common.attention.sm90.claims import first_work, next_work
 from ..._common.attention.sm90.jobs import (
@@ -50,7 +50,7 @@ from .blocks import (
 class _Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
-    schedule: gl.tensor
+    schedule: Schedule
     all_sums: gl.tensor
     plan: gl.tensor
     all_rows: gl.tensor
@@ -125,7 +125,7 @@ def _load_queries(
     batch_heads, heads, group, slots, first_query, window = sources.sizes
     batch_key_heads = batch_heads // group
     job_count, key_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    work = first_work(sources.schedule, batch_key_heads * slots, CONFIG)
+    work = first_work(sources.schedule, batch_key_heads * slots)
     while work < batch_key_heads * slots:
         batch_key_head, slot = assign_work(work, batch_key_heads, slots, sources.wave)
         batch, first_head = batch_key_head * group // heads, batch_key_head * group % heads
@@ -158,13 +158,29 @@ def _load_queries(
                 put_token_data(jobs, job_count, COARSE, -prefix)
                 put_token_data(jobs, job_count, FINE, -prefix_low)
                 put_token_data(jobs, job_count, DELTA, -row_sum)
-                job = Job(steps, masked_steps, True, batch, head, token, 0, place.length - start, slot, work)
+                job = Job(
+                    steps,
+                    masked_steps,
+                    True,
+                    batch,
+                    head,
+                    token,
+                    0,
+                    place.length - start,
+                    slot,
+                    work,
+                    group,
+                    0,
+                    1,
+                    0,
+                    0,
+                )
                 post_job(jobs, job_count, job)
                 _stream_queries(
                     queues, count, streamed, batch, head, origin, block, queries, sums, data, CONFIG.block_streamed
                 )
                 job_count, count = job_count + 1, count + steps
-        work = next_work(sources.schedule, batch_key_heads * slots, CONFIG)
+        work = next_work(sources.schedule, work, batch_key_heads * slots)
     post_stop(jobs, job_count)
 
 
@@ -187,7 +203,7 @@ def backward_dkdv_kernel_sm90(
     grad_out: tma.tensor_descriptor,
     dk: View,
     dv: View,
-    schedule: gl.tensor,
+    schedule: Schedule,
     all_sums: gl.tensor,
     plan: gl.tensor,
     all_rows: gl.tensor,
@@ -203,9 +219,11 @@ def backward_dkdv_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
-    operands = DkdvOperands(dk, dv, group, logit_options, window, _Destination(all_rows, tile_balance, heads, slots))
+    operands = DkdvOperands(
+        dk, dv, group, logit_options, window, _Destination(all_rows, tile_balance, heads, slots), None, None
+    )
     sources = _Sources(sizes, wave, schedule, all_sums, plan, all_rows)
-    resident, streamed = (k, v), (q, grad_out)
+    resident, streamed = (k, v) if CONFIG.with_dk else (k,), (q, grad_out)
     queues = make_queues(resident, streamed, CONFIG)
     gl.warp_specialize(
         [

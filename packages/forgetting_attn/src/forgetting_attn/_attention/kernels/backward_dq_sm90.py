@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..._common.attention.logits import LogitOptions
+from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.backward_dq import DqOperands, backward_dq
 from ..._common.attention.sm90.jobs import (
     Job,
@@ -47,7 +48,7 @@ def backward_dq_kernel_sm90(
     v: tma.tensor_descriptor,
     out: View,
     dq: View,
-    schedule: gl.tensor,
+    schedule: Schedule,
     all_sums: gl.tensor,
     plan: gl.tensor,
     all_rows: gl.tensor,
@@ -62,7 +63,7 @@ def backward_dq_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
-    operands = DqOperands(out, dq, logit_options, window, _Destination(all_rows, heads, slots))
+    operands = DqOperands(out, dq, logit_options, window, _Destination(all_rows, heads, slots), None)
     sources = Sources(sizes, wave, schedule, all_sums, plan)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)

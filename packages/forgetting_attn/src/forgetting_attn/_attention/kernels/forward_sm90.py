@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..._common.attention.logits import LogitOptions
+from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.forward import ForwardOperands, forward
 from ..._common.attention.sm90.jobs import (
     Job,
@@ -45,7 +46,7 @@ def forward_kernel_sm90(
     k: tma.tensor_descriptor,
     v: tma.tensor_descriptor,
     out: View,
-    schedule: gl.tensor,
+    schedule: Schedule,
     all_sums: gl.tensor,
     plan: gl.tensor,
     batch_heads: gl.tensor,
@@ -59,7 +60,7 @@ def forward_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
-    operands = ForwardOperands(out, schedule, logit_options, window, _Destination(all_sums, heads, slots))
+    operands = ForwardOperands(out, schedule, logit_options, window, _Destination(all_sums, heads, slots), None)
     sources = Sources(sizes, wave, schedule, all_sums, plan)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)

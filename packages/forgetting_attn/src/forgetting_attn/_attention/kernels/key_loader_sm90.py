@@ -9,7 +9,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..._common.attention.schedule import assign_work
+from ..._common.attention.schedule import Schedule, assign_work
 from ..._common.attention.sm90.claims import first_work, next_work
 from ..._common.attention.sm90.jobs import (
     BIAS,
@@ -45,7 +45,7 @@ from .blocks import (
 class Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
-    schedule: gl.tensor
+    schedule: Schedule
     all_sums: gl.tensor
     plan: gl.tensor
 
@@ -98,7 +98,7 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
     batch_heads, heads, group, slots, first_query, window = sources.sizes
     tiles = slots - first_query // BLOCK
     job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    work = first_work(sources.schedule, batch_heads * tiles, CONFIG)
+    work = first_work(sources.schedule, batch_heads * tiles)
     while work < batch_heads * tiles:
         batch_head, tile = assign_work(work, batch_heads, tiles, sources.wave)
         slot = slots - 1 - tile
@@ -124,9 +124,25 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
             put_token_data(jobs, job_count, FINE, prefix_low - lse)
             if BACKWARD:
                 put_token_data(jobs, job_count, DELTA, gl.zeros_like(prefix))
-            job = Job(steps, keys.masked_tiles, steps > 0, batch, head, token, -token, block.length - start, slot, work)
+            job = Job(
+                steps,
+                keys.masked_tiles,
+                steps > 0,
+                batch,
+                head,
+                token,
+                -token,
+                block.length - start,
+                slot,
+                work,
+                1,
+                0,
+                1,
+                0,
+                0,
+            )
             post_job(jobs, job_count, job)
             _stream_keys(queues, count, streamed, batch, head // group, block, keys, sums, CONFIG.block_streamed)
             job_count, count = job_count + 1, count + steps
-        work = next_work(sources.schedule, batch_heads * tiles, CONFIG)
+        work = next_work(sources.schedule, work, batch_heads * tiles)
     post_stop(jobs, job_count)

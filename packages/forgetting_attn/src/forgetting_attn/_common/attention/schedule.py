@@ -1,8 +1,10 @@
 # A copy of shared/src/kernel_shared/copied/attention/schedule.py. Edit that file and run `nox -s sync`.
 """The order in which the attention kernels do their work.
 
-The Hopper kernels claim jobs through a *schedule*, an int32 array that must start as zeros: see `sm90/claims.py`.
+The Hopper kernels take their jobs as a `Schedule` says: see `sm90/claims.py`.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -11,7 +13,18 @@ COUNTER = tl.constexpr(0)
 ANY_MARKED = tl.constexpr(1)
 MARKS = tl.constexpr(4)  # From here on, a word for each job of the forward pass.
 
+# Triton would compile anew for a 0 or a 1.
+IN_ROTATION = tl.constexpr(2)  # The programs take turns, and the memory is not used.
+BY_CLAIMS = tl.constexpr(3)  # Whichever program is free takes the next job.
+ONLY_MARKED = tl.constexpr(4)  # Likewise, for the jobs that an optimistic launch marked.
+
 _CLEARED_WORDS = tl.constexpr(256)
+
+
+class Schedule(NamedTuple):
+    memory: tl.tensor
+    """int32, which must start as zeros."""
+    order: tl.tensor
 
 
 @triton.jit

@@ -2,18 +2,31 @@
 
 One program owns one tile of keys of one key head. It visits the queries of every head of the group in turn, so the
 group is summed in registers. Tiles are transposed: keys lie on the rows, where a hidden one spoils only its own.
+With several `splits` it takes a share of the heads and of their queries.
 """
 
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions, form_logits
 from ..._common.attention.matmuls import add_to_dk_and_dv, row_products
 from ..._common.attention.schedule import assign_work
+from ..._common.attention.splits import share_of_group, store_entries
 from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
 from .row_data import BIAS, DELTA, PADDING, row_field
 from .tile_lists import Mask, is_real
-from .walk import UNSPECIALIZED, is_in_order, masked_tile, walk_queries, whole_tile
+from .walk import (
+    SCANNED_TOKENS,
+    UNSPECIALIZED,
+    any_tile,
+    count_by_loop,
+    is_in_order,
+    share_of_walk,
+    survey_mask,
+    walk_queries,
+    whole_tile,
+)
 
 
 # A group of 1 is worth a kernel without the outer loop.
@@ -32,6 +45,9 @@ def backward_dkdv_kernel(
     key_mask: Mask | None,
     query_mask: Mask | None,
     query_lists: tl.tensor | None,
+    listed: tl.tensor,
+    entries: tl.tensor,
+    splits: tl.tensor,
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -42,28 +58,34 @@ def backward_dkdv_kernel(
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(CONFIG.starts_early)
     STEP: tl.constexpr = CONFIG.block_queries
     tl.static_assert(PADDING % STEP == 0, "a tile's row data is read without a mask")
-    batch_key_head, tile = assign_work(tl.program_id(0), batch_heads // group, tl.cdiv(keys, CONFIG.block_keys), wave)
+    work, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    batch_key_head, tile = assign_work(work, batch_heads // group, tl.cdiv(keys, CONFIG.block_keys), wave)
     batch, key_head = batch_key_head // (heads // group), batch_key_head % (heads // group)
     start = tile * CONFIG.block_keys
     columns = start + tl.arange(0, CONFIG.block_keys)
     real = is_real(key_mask, batch, columns, keys)
-    wanted = tl.max(real.to(tl.int32)) != 0
-    walk = walk_queries(query_mask, query_lists, batch, start, wanted, queries, causal_offset, CONFIG)
     key_tile = load_rows(head_of(k, batch, key_head, 0, CONFIG), start, real, CONFIG.key_size, CONFIG.key_width)
     values = load_rows(head_of(v, batch, key_head, 0, CONFIG), start, real, CONFIG.value_size, CONFIG.value_width)
+    survey = survey_mask(query_mask, listed, batch, queries, tl.arange(0, SCANNED_TOKENS), STEP)
+    wanted = True if key_mask is None else tl.max(real.to(tl.int32)) != 0
+    first_member, members, share, shares = share_of_group(group, split, splits)
+    walk = share_of_walk(walk_queries(query_lists, survey, start, wanted, causal_offset, CONFIG), share, shares)
+    whole_steps, masked_steps = count_by_loop(walk, CONFIG)
 
     key_sum = tl.full([CONFIG.block_keys, CONFIG.key_width], 0, tl.float32)
     value_sum = tl.full([CONFIG.block_keys, CONFIG.value_width], 0, tl.float32)
-    for member in range(group):
+    for step in range(1 if group == 1 else members):
+        member = first_member + step
         q_head = head_of(q, batch, key_head * group + member, 0, CONFIG)
         grad_head = head_of(grad_out, batch, key_head * group + member, 0, CONFIG)
         biases = row_field(row_data, batch_key_head * group + member, row_length, BIAS)
         deltas = row_field(row_data, batch_key_head * group + member, row_length, DELTA)
 
         number = whole_tile(query_lists, walk, 0)
-        for index in range(walk.whole_tiles):
+        for index in range(whole_steps):
             position = number * STEP
             number = whole_tile(query_lists, walk, index + 1)
             rows = position + tl.arange(0, STEP)
@@ -75,8 +97,8 @@ def backward_dkdv_kernel(
                 key_sum, value_sum, weights, values, query_tile, grads, delta, CONFIG
             )
 
-        for index in tl.range(walk.masked_tiles, num_stages=1):
-            position = masked_tile(query_lists, walk, index) * STEP
+        for index in tl.range(masked_steps, num_stages=None if CONFIG.mask_all else 1):
+            position = any_tile(query_lists, walk, index) * STEP
             rows = position + tl.arange(0, STEP)
             bias, delta = tl.load(biases + rows), tl.load(deltas + rows)
             live = bias != float("-inf")
@@ -90,5 +112,11 @@ def backward_dkdv_kernel(
 
     key_sum = tl.where(real[:, None], key_sum * logit_options.scale, 0.0)
     value_sum = tl.where(real[:, None], value_sum, 0.0)
-    store_rows(head_of(dk, batch, key_head, 0, CONFIG), start, columns < keys, key_sum, CONFIG.key_size)
-    store_rows(head_of(dv, batch, key_head, 0, CONFIG), start, columns < keys, value_sum, CONFIG.value_size)
+    if splits == 1:
+        store_rows(head_of(dk, batch, key_head, 0, CONFIG), start, columns < keys, key_sum, CONFIG.key_size)
+        store_rows(head_of(dv, batch, key_head, 0, CONFIG), start, columns < keys, value_sum, CONFIG.value_size)
+    else:
+        ENTRY_WIDTH: tl.constexpr = CONFIG.key_width + CONFIG.value_width
+        own = ((batch * keys + columns) * (heads // group) + key_head) * splits + split
+        store_entries(entries, own, columns < keys, key_sum, ENTRY_WIDTH)
+        store_entries(entries + CONFIG.key_width, own, columns < keys, value_sum, ENTRY_WIDTH)

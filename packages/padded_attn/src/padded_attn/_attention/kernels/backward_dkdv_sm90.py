@@ -6,8 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions
-from ..._common.attention.schedule import assign_work
+from ..._common.attention.schedule import Schedule, assign_work
 from ..._common.attention.sm90.backward_dkdv import DkdvOperands, backward_dkdv
 from ..._common.attention.sm90.claims import first_work, next_work
 from ..._common.attention.sm90.jobs import (
@@ -24,59 +25,100 @@ from ..._common.attention.sm90.jobs import (
     post_stop,
     put_token_data,
 )
+from ..._common.attention.sm90.ordered_dq import (
+    OrderedDq,
+    Turn,
+    await_turns,
+    make_ordered_dq,
+    pass_turns_on,
+    request_turn,
+)
 from ..._common.attention.sm90.queues import ALL_REGISTERS, Queues, begin_tile, end_tile, load_resident, make_queues
 from ..._common.attention.sm90.rings import wait_free
+from ..._common.attention.splits import locate_split, share_of_group
 from ..._common.attention.tiles import View
 from . import row_data as row_layout
 from .row_data import row_field
 from .tile_lists import Mask, is_real
-from .walk import UNSPECIALIZED, Sizes, any_tile, walk_queries
+from .walk import (
+    UNSPECIALIZED,
+    Sizes,
+    any_tile,
+    count_seen_tiles,
+    count_visited_before,
+    share_of_walk,
+    survey_mask,
+    walk_queries,
+)
 
 
 class _Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
-    schedule: gl.tensor
+    splits: gl.tensor
+    schedule: Schedule
     key_mask: Mask | None
     query_mask: Mask | None
+    key_lists: gl.tensor | None
     query_lists: gl.tensor | None
+    listed: gl.tensor
     row_data: gl.tensor
     row_length: gl.tensor
 
 
 @gluon.jit
 def _load_queries(
-    queues: Queues, sources: _Sources, resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr
+    queues: Queues,
+    dq: OrderedDq | None,
+    sources: _Sources,
+    resident: gl.tuple,
+    streamed: gl.tuple,
+    CONFIG: gl.constexpr,
 ) -> None:
+    STEP: gl.constexpr = CONFIG.block_streamed
     jobs, sizes = queues.jobs, sources.sizes
     heads, group, causal_offset = sizes.heads, sizes.group, sizes.causal_offset
     tiles, batch_key_heads = gl.cdiv(sizes.keys, RESIDENT), sizes.batch_heads // group
     job_count, key_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    work = first_work(sources.schedule, batch_key_heads * tiles, CONFIG)
-    while work < batch_key_heads * tiles:
-        batch_key_head, tile = assign_work(work, batch_key_heads, tiles, sources.wave)
-        batch, first_head = batch_key_head * group // heads, batch_key_head * group % heads
+    total = batch_key_heads * tiles * sources.splits
+    work = first_work(sources.schedule, total)
+    while work < total:
+        batch_key_head, tile = assign_work(work // sources.splits, batch_key_heads, tiles, sources.wave)
+        batch, key_head = batch_key_head // (heads // group), batch_key_head % (heads // group)
+        if CONFIG.with_dq:
+            # Later keys go first. A causal job then starts at queries that earlier jobs have left behind.
+            tile = tiles - 1 - tile
         start = tile * RESIDENT
         columns = start + loader_range(RESIDENT)
         real = is_real(sources.key_mask, batch, columns, sizes.keys)
-        wanted = gl.max(real.to(gl.int32), 0) != 0
-        walk = walk_queries(
-            sources.query_mask, sources.query_lists, batch, start, wanted, sizes.queries, causal_offset, CONFIG
-        )
+        if CONFIG.with_dq:
+            of_keys = survey_mask(sources.key_mask, sources.listed, batch, sizes.keys, loader_range(32), RESIDENT)
+            visited_so_far = count_visited_before(sources.key_lists, of_keys, tile + 1)
+            wanted = visited_so_far > count_visited_before(sources.key_lists, of_keys, tile)
+        else:
+            wanted = gl.max(real.to(gl.int32), 0) != 0
+        survey = survey_mask(sources.query_mask, sources.listed, batch, sizes.queries, loader_range(256), STEP)
+        split = locate_split(work % sources.splits, sources.splits, batch, start, key_head, sizes.keys, heads // group)
+        first_member, members, share, shares = share_of_group(group, split.number, split.count)
+        first_head = key_head * group + first_member
+        walk = walk_queries(sources.query_lists, survey, start, wanted, causal_offset, CONFIG)
+        walk = share_of_walk(walk, share, shares)
         steps, masked_steps = walk.masked_tiles + walk.whole_tiles, gl.maximum(walk.masked_tiles, 1)
         if steps > 0:
-            load_resident(queues, key_count, resident, batch, first_head // group, start)
+            load_resident(queues, key_count, resident, batch, key_head, start)
             key_count += 1
 
-        for head in range(first_head, first_head + gl.where(steps > 0, group, 1)):
+        for head in range(first_head, first_head + gl.where(steps > 0, members, 1)):
             wait_free(jobs.ring, job_count)
             put_token_data(jobs, job_count, POSITION, gl.where(real, columns, HIDDEN_KEY))
-            job = Job(steps, masked_steps, steps > 0, batch, head, start, 0, sizes.keys - start, 0, work)
+            job = Job(
+                steps, masked_steps, steps > 0, batch, head, start, 0, sizes.keys - start, 0, work, members, *split
+            )
             post_job(jobs, job_count, job)
             job_count += 1
             for index in range(steps):
-                position = any_tile(sources.query_lists, walk, index) * CONFIG.block_streamed
-                rows, batch_head = position + loader_range(CONFIG.block_streamed), batch * heads + head
+                position = any_tile(sources.query_lists, walk, index) * STEP
+                rows, batch_head = position + loader_range(STEP), batch * heads + head
                 bias = gl.load(row_field(sources.row_data, batch_head, sources.row_length, row_layout.BIAS) + rows)
                 delta = gl.load(row_field(sources.row_data, batch_head, sources.row_length, row_layout.DELTA) + rows)
                 begin_tile(queues, count, streamed, batch, head, position)
@@ -85,9 +127,15 @@ def _load_queries(
                 put_token_data(queues.first, count, BIAS, bias)
                 put_token_data(queues.first, count, DELTA, delta)
                 end_tile(queues, count, streamed, batch, head, position)
+                if CONFIG.with_dq:
+                    seen = count_seen_tiles(position + STEP - 1, causal_offset, tiles, RESIDENT)
+                    earlier = count_visited_before(sources.key_lists, of_keys, seen) - visited_so_far
+                    request_turn(dq, count, Turn(batch_head * (sources.row_length // STEP) + position // STEP, earlier))
                 count += 1
-        work = next_work(sources.schedule, batch_key_heads * tiles, CONFIG)
+        work = next_work(sources.schedule, work, total)
     post_stop(jobs, job_count)
+    if CONFIG.with_dq:
+        request_turn(dq, count, Turn(-1, 0))
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED)
@@ -98,12 +146,18 @@ def backward_dkdv_kernel_sm90(
     grad_out: tma.tensor_descriptor,
     dk: View,
     dv: View,
-    schedule: gl.tensor,
+    schedule: Schedule,
     row_data: gl.tensor,
     row_length: gl.tensor,
     key_mask: Mask | None,
     query_mask: Mask | None,
+    key_lists: gl.tensor | None,
     query_lists: gl.tensor | None,
+    listed: gl.tensor,
+    entries: gl.tensor,
+    splits: gl.tensor,
+    dq_sums: gl.tensor | None,
+    dq_counters: gl.tensor | None,
     batch_heads: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
@@ -115,16 +169,34 @@ def backward_dkdv_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
-    operands = DkdvOperands(dk, dv, group, logit_options, NO_WINDOW, None)
-    sources = _Sources(sizes, wave, schedule, key_mask, query_mask, query_lists, row_data, row_length)
-    resident, streamed = (k, v), (q, grad_out)
-    queues = make_queues(resident, streamed, CONFIG)
-    gl.warp_specialize(
-        [
-            (backward_dkdv, (queues, operands, None, 0, CONFIG)),
-            (backward_dkdv, (queues, operands, None, 1, CONFIG)),
-            (_load_queries, (queues, sources, resident, streamed, CONFIG)),
-        ],
-        [4, 1],
-        [CONFIG.registers, ALL_REGISTERS - 2 * CONFIG.registers],
+    dq = make_ordered_dq(dq_sums, dq_counters, k.dtype, CONFIG) if CONFIG.with_dq else None
+    operands = DkdvOperands(dk, dv, group, logit_options, NO_WINDOW, None, entries, dq)
+    sources = _Sources(
+        sizes, wave, splits, schedule, key_mask, query_mask, key_lists, query_lists, listed, row_data, row_length
     )
+    resident, streamed = (k, v) if CONFIG.with_dk else (k,), (q, grad_out)
+    queues = make_queues(resident, streamed, CONFIG)
+    await_earlier_kernels(CONFIG.starts_early)
+    SPARE: gl.constexpr = ALL_REGISTERS - 2 * CONFIG.registers
+    if CONFIG.with_dq:
+        gl.warp_specialize(
+            [
+                (backward_dkdv, (queues, operands, None, 0, CONFIG)),
+                (backward_dkdv, (queues, operands, None, 1, CONFIG)),
+                (_load_queries, (queues, dq, sources, resident, streamed, CONFIG)),
+                (await_turns, (dq,)),
+                (pass_turns_on, (dq,)),
+            ],
+            [4, 1, 1, 1],
+            [CONFIG.registers, SPARE, SPARE, SPARE],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (backward_dkdv, (queues, operands, None, 0, CONFIG)),
+                (backward_dkdv, (queues, operands, None, 1, CONFIG)),
+                (_load_queries, (queues, None, sources, resident, streamed, CONFIG)),
+            ],
+            [4, 1],
+            [CONFIG.registers, SPARE],
+        )

@@ -6,7 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions
+from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.backward_dq import DqOperands, backward_dq
 from ..._common.attention.sm90.jobs import (
     NO_WINDOW,
@@ -44,13 +46,16 @@ def backward_dq_kernel_sm90(
     v: tma.tensor_descriptor,
     out: View,
     dq: View,
-    schedule: gl.tensor,
+    schedule: Schedule,
     lse: gl.tensor,
     grad_lse: gl.tensor | None,
     row_data: gl.tensor,
     row_length: gl.tensor,
     key_mask: Mask | None,
     key_lists: gl.tensor | None,
+    listed: gl.tensor,
+    entries: gl.tensor,
+    splits: gl.tensor,
     batch_heads: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
@@ -62,10 +67,11 @@ def backward_dq_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
-    operands = DqOperands(out, dq, logit_options, NO_WINDOW, _Destination(row_data, row_length, heads))
-    sources = Sources(sizes, wave, schedule, key_mask, key_lists, None, lse, grad_lse)
+    operands = DqOperands(out, dq, logit_options, NO_WINDOW, _Destination(row_data, row_length, heads), entries)
+    sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, None, lse, grad_lse)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
+    await_earlier_kernels(CONFIG.starts_early)
     gl.warp_specialize(
         [
             (backward_dq, (queues, operands, gl.constexpr(_save_row_data), 0, CONFIG)),

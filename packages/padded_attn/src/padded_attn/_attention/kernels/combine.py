@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LOG2_E
 from ..._common.attention.splits import Partials, combine_splits
 
@@ -16,7 +17,9 @@ def combine_kernel(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
 ) -> None:
+    await_earlier_kernels(STARTS_EARLY)
     row, features = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     result, row_lse = combine_splits(partials, row * splits, splits, features, WIDTH, BLOCK_SPLITS, CARRIES=False)
     tl.store(out + row * SIZE + features, result, features < SIZE)

@@ -1,13 +1,14 @@
 """out[i] = sum over the visible j of softmax_j(scale q[i].k[j]) v[j]
 
-One program owns one tile of queries of one head. It visits the whole key tiles without a mask, then those that need
-one. A hidden token is never read. With several `splits` it takes a share of the tiles, and leaves `partials` for
-`combine.py`.
+One program owns one tile of *rows* of one key head: its queries, each with all the heads of the group, which so read
+the keys only once. It visits the whole key tiles without a mask, then those that need one. A hidden token is never
+read. With several `splits` it takes a share of the tiles, and leaves `partials` for `combine.py`.
 """
 
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LOG2_E, LogitOptions, form_logits
 from ..._common.attention.matmuls import row_products
 from ..._common.attention.schedule import assign_work
@@ -15,10 +16,20 @@ from ..._common.attention.softmax import SoftmaxState, add_tile, finish_rows, st
 from ..._common.attention.splits import Partials, store_split
 from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
 from .tile_lists import Mask, is_real
-from .walk import UNSPECIALIZED, is_in_order, masked_tile, walk_keys, whole_tile
+from .walk import (
+    SCANNED_TOKENS,
+    UNSPECIALIZED,
+    any_tile,
+    count_by_loop,
+    is_in_order,
+    share_of_walk,
+    survey_mask,
+    walk_keys,
+    whole_tile,
+)
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
+@triton.jit(do_not_specialize=UNSPECIALIZED)
 def forward_kernel(
     q: View,
     k: View,
@@ -27,11 +38,12 @@ def forward_kernel(
     first_descriptor: tl.tensor_descriptor | None,
     second_descriptor: tl.tensor_descriptor | None,
     lse: tl.tensor,
-    partials: Partials | None,
+    partials: Partials,
     splits: tl.tensor,
     query_mask: Mask | None,
     key_mask: Mask | None,
     key_lists: tl.tensor | None,
+    listed: tl.tensor,
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -41,53 +53,53 @@ def forward_kernel(
     wave: tl.tensor,
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
-    GROUPS_AS_QUERIES: tl.constexpr,
 ) -> None:
-    """With GROUPS_AS_QUERIES, `lse` is laid out as `[B, heads, queries]`."""
+    await_earlier_kernels(CONFIG.starts_early)
     STEP: tl.constexpr = CONFIG.block_keys
-    split = tl.program_id(0) % splits
-    tiles = tl.cdiv(queries, CONFIG.block_queries)
-    batch_head, tile = assign_work(tl.program_id(0) // splits, batch_heads, tiles, wave)
-    batch, head = batch_head // heads, batch_head % heads
-    start = (tiles - 1 - tile) * CONFIG.block_queries
-    rows = start + tl.arange(0, CONFIG.block_queries)
-    real = is_real(query_mask, batch, rows, queries)
-    walk = walk_keys(key_mask, key_lists, batch, start, tl.max(real.to(tl.int32)) != 0, keys, causal_offset, CONFIG)
-    query_tile = load_rows(head_of(q, batch, head, 0, CONFIG), start, real, CONFIG.key_size, CONFIG.key_width)
-    k_head, v_head = head_of(k, batch, head // group, 0, CONFIG), head_of(v, batch, head // group, 0, CONFIG)
+    split, key_heads = tl.program_id(0) % splits, heads // group
+    tiles = tl.cdiv(queries.to(tl.int64) * group, CONFIG.block_queries).to(tl.int32)
+    batch_key_head, tile = assign_work(tl.program_id(0) // splits, batch_heads // group, tiles, wave)
+    batch, key_head = batch_key_head // key_heads, batch_key_head % key_heads
+    start = (tiles - 1 - tile).to(tl.int64) * CONFIG.block_queries
+    first_token, first_member = (start // group).to(tl.int32), (start % group).to(tl.int32)
+    rows = first_member + tl.arange(0, CONFIG.block_queries)
+    tokens, row_heads = first_token + rows // group, key_head * group + rows % group
+    real = is_real(query_mask, batch, tokens, queries)
+    query_tile = load_rows(head_of(q, batch, row_heads, tokens, CONFIG), None, real, CONFIG.key_size, CONFIG.key_width)
+    survey = survey_mask(key_mask, listed, batch, keys, tl.arange(0, SCANNED_TOKENS), STEP)
+    last_token = tl.minimum(first_token + (first_member + CONFIG.block_queries - 1) // group, queries - 1)
+    wanted = True if query_mask is None else tl.max(real.to(tl.int32)) != 0
+    walk = walk_keys(key_lists, survey, first_token, last_token, wanted, causal_offset, CONFIG)
+    walk = share_of_walk(walk, split, splits)
+    whole_steps, masked_steps = count_by_loop(walk, CONFIG)
+    k_head, v_head = head_of(k, batch, key_head, 0, CONFIG), head_of(v, batch, key_head, 0, CONFIG)
 
     state = start_softmax(CONFIG.block_queries, CONFIG.value_width)
     # Each tile's number is read a step early. Otherwise Triton would spend half of the pipeline's depth on it.
-    share = tl.cdiv(walk.whole_tiles, splits)
-    first = tl.minimum(split * share, walk.whole_tiles)
-    number = whole_tile(key_lists, walk, first)
-    for index in range(first, tl.minimum(first + share, walk.whole_tiles)):
+    number = whole_tile(key_lists, walk, 0)
+    for index in range(whole_steps):
         position = number * STEP
         number = whole_tile(key_lists, walk, index + 1)
         key_tile = load_whole_tile(k_head, first_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
         values = load_whole_tile(v_head, second_descriptor, position, STEP, CONFIG.value_size, CONFIG.value_width)
         state = add_tile(state, form_logits(row_products(query_tile, key_tile, CONFIG), logit_options), values, CONFIG)
 
-    for index in tl.range(splits - 1 - split, walk.masked_tiles, splits, num_stages=1):
-        position = masked_tile(key_lists, walk, index) * STEP
+    for index in tl.range(masked_steps, num_stages=None if CONFIG.mask_all else 1):
+        position = any_tile(key_lists, walk, index) * STEP
         columns = position + tl.arange(0, STEP)
         real_keys = is_real(key_mask, batch, columns, keys)
         key_tile = load_rows(k_head, position, real_keys, CONFIG.key_size, CONFIG.key_width)
         values = load_rows(v_head, position, real_keys, CONFIG.value_size, CONFIG.value_width)
         logits = form_logits(row_products(query_tile, key_tile, CONFIG), logit_options)
-        visible = real_keys[None, :] & is_in_order(rows[:, None], columns[None, :], causal_offset)
+        visible = real_keys[None, :] & is_in_order(tokens[:, None], columns[None, :], causal_offset)
         state = add_tile(state, tl.where(visible, logits, float("-inf")), values, CONFIG)
 
-    offsets = batch.to(tl.int64) * queries * heads
-    if GROUPS_AS_QUERIES:
-        offsets += head * queries + rows
-    else:
-        offsets += rows.to(tl.int64) * heads + head
-    if partials is None:
+    offsets, exists = (batch.to(tl.int64) * queries + tokens) * heads + row_heads, tokens < queries
+    if splits == 1:
         finished = finish_rows(state.row_max, state.row_sum, real)
-        tl.store(lse + offsets, tl.where(finished.live, finished.lse * (1 / LOG2_E), float("-inf")), rows < queries)
+        tl.store(lse + offsets, tl.where(finished.live, finished.lse * (1 / LOG2_E), float("-inf")), exists)
         result = tl.where(finished.live[:, None], state.out * finished.factor[:, None], 0.0)
-        store_rows(head_of(out, batch, head, 0, CONFIG), start, rows < queries, result, CONFIG.value_size)
+        store_rows(head_of(out, batch, row_heads, tokens, CONFIG), None, exists, result, CONFIG.value_size)
     else:
-        state = SoftmaxState(state.out, state.row_max, tl.where(real, state.row_sum, 0.0))
-        store_split(partials, offsets * splits + split, rows < queries, state)
+        own = SoftmaxState(state.out, state.row_max, tl.where(real, state.row_sum, 0.0))
+        store_split(partials, offsets.to(tl.int32) * splits + split, exists, own)

@@ -6,7 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LOG2_E, LogitOptions
+from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.forward import ForwardOperands, forward
 from ..._common.attention.sm90.jobs import (
     NO_WINDOW,
@@ -14,6 +16,7 @@ from ..._common.attention.sm90.jobs import (
 )
 from ..._common.attention.sm90.queues import ALL_REGISTERS, make_queues
 from ..._common.attention.softmax import FinishedRows
+from ..._common.attention.splits import Partials
 from ..._common.attention.tiles import View
 from .key_loader_sm90 import Sources, load_keys
 from .tile_lists import Mask
@@ -40,10 +43,13 @@ def forward_kernel_sm90(
     v: tma.tensor_descriptor,
     out: View,
     lse: gl.tensor,
-    schedule: gl.tensor,
+    schedule: Schedule,
     query_mask: Mask | None,
     key_mask: Mask | None,
     key_lists: gl.tensor | None,
+    listed: gl.tensor,
+    partials: Partials,
+    splits: gl.tensor,
     batch_heads: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
@@ -55,10 +61,11 @@ def forward_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
-    operands = ForwardOperands(out, schedule, logit_options, NO_WINDOW, _Destination(lse, queries, heads))
-    sources = Sources(sizes, wave, schedule, key_mask, key_lists, query_mask, None, None)
+    operands = ForwardOperands(out, schedule, logit_options, NO_WINDOW, _Destination(lse, queries, heads), partials)
+    sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, query_mask, None, None)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
+    await_earlier_kernels(CONFIG.starts_early)
     gl.warp_specialize(
         [
             (forward, (queues, operands, gl.constexpr(_save_lse), 0, CONFIG)),

@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..._common.attention.logits import LOG2_E
-from ..._common.attention.schedule import assign_work
+from ..._common.attention.schedule import Schedule, assign_work
 from ..._common.attention.sm90.claims import first_work, next_work
 from ..._common.attention.sm90.jobs import (
     BIAS,
@@ -23,16 +23,19 @@ from ..._common.attention.sm90.jobs import (
 )
 from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident
 from ..._common.attention.sm90.rings import wait_free
+from ..._common.attention.splits import locate_split
 from .tile_lists import Mask, is_real
-from .walk import Sizes, any_tile, walk_keys
+from .walk import Sizes, any_tile, share_of_walk, survey_mask, walk_keys
 
 
 class Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
-    schedule: gl.tensor
+    splits: gl.tensor
+    schedule: Schedule
     key_mask: Mask | None
     key_lists: gl.tensor | None
+    listed: gl.tensor
     query_mask: Mask | None
     lse: gl.tensor | None
     """In the backward pass, where it shows which queries take part."""
@@ -44,11 +47,11 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
     BACKWARD: gl.constexpr = sources.lse is not None
     jobs, sizes = queues.jobs, sources.sizes
     tiles = gl.cdiv(sizes.queries, RESIDENT)
-    total = sizes.batch_heads * tiles
+    total = sizes.batch_heads * tiles * sources.splits
     job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    work = first_work(sources.schedule, total, CONFIG)
+    work = first_work(sources.schedule, total)
     while work < total:
-        batch_head, tile = assign_work(work, sizes.batch_heads, tiles, sources.wave)
+        batch_head, tile = assign_work(work // sources.splits, sizes.batch_heads, tiles, sources.wave)
         batch, head = batch_head // sizes.heads, batch_head % sizes.heads
         start = (tiles - 1 - tile) * RESIDENT
         rows = start + loader_range(RESIDENT)
@@ -59,9 +62,11 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
         else:
             real = is_real(sources.query_mask, batch, rows, sizes.queries) & (rows + sizes.causal_offset >= 0)
         wanted = gl.max(real.to(gl.int32), 0) != 0
-        walk = walk_keys(
-            sources.key_mask, sources.key_lists, batch, start, wanted, sizes.keys, sizes.causal_offset, CONFIG
-        )
+        survey = survey_mask(sources.key_mask, sources.listed, batch, sizes.keys, loader_range(256), CONFIG.block_keys)
+        last = gl.minimum(start + RESIDENT, sizes.queries) - 1
+        split = locate_split(work % sources.splits, sources.splits, batch, start, head, sizes.queries, sizes.heads)
+        walk = walk_keys(sources.key_lists, survey, start, last, wanted, sizes.causal_offset, CONFIG)
+        walk = share_of_walk(walk, split.number, split.count)
         steps, masked_steps = walk.masked_tiles + walk.whole_tiles, gl.maximum(walk.masked_tiles, 1)
 
         wait_free(jobs.ring, job_count)
@@ -72,7 +77,7 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
                 put_token_data(jobs, job_count, DELTA, gl.zeros_like(lse))
             else:
                 put_token_data(jobs, job_count, DELTA, -gl.load(sources.grad_lse + offsets, real, 0.0))
-        job = Job(steps, masked_steps, steps > 0, batch, head, start, 0, sizes.queries - start, 0, work)
+        job = Job(steps, masked_steps, steps > 0, batch, head, start, 0, sizes.queries - start, 0, work, 1, *split)
         post_job(jobs, job_count, job)
         job_count += 1
         if steps > 0:
@@ -89,5 +94,5 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
                 put_token_data(queues.first, count, POSITION, positions)
             end_tile(queues, count, streamed, batch, key_head, position)
             count += 1
-        work = next_work(sources.schedule, total, CONFIG)
+        work = next_work(sources.schedule, work, total)
     post_stop(jobs, job_count)

@@ -1,7 +1,7 @@
 """Sorts the tiles of a mask into whole, mixed and hidden ones.
 
-A mask's *lists*, for one size of tile, are int32 `[B, LIST_FIELDS, tiles + 1]`. Without them, every tile of a mask
-counts as mixed. A mask is `None` if every token is real.
+A mask's *lists*, for one size of tile, are int32 `[B, LIST_FIELDS, tiles + 1]`. A brief call goes without: see
+`walk.py`. A mask is `None` if every token is real.
 """
 
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.schedule import clear_schedule
 
 LIST_FIELDS = tl.constexpr(4)
@@ -75,8 +76,10 @@ def tile_lists_kernel(
     queries: tl.tensor,
     schedule: tl.tensor,
     schedule_size: tl.tensor,
+    STARTS_EARLY: tl.constexpr,
 ) -> None:
     """One program owns one row of the batch, for one `Listing` of the two tuples."""
+    await_earlier_kernels(STARTS_EARLY)
     if tl.program_id(1) == 0:
         clear_schedule(schedule, schedule_size)
     for index in tl.static_range(len(of_keys)):

@@ -9,7 +9,7 @@ also takes `first_descriptor` and `second_descriptor`, and a Hopper kernel takes
 import functools
 import pkgutil
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,9 +17,23 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..recorder import Recorder
 from ..sizes import ceil_div
-from .config import RESIDENT_TOKENS, Pipeline, Problem, Tiles, make_config, padded_width, suits_tma, used_strides
+from .config import (
+    RESIDENT_TOKENS,
+    Pipeline,
+    Problem,
+    Tiles,
+    make_config,
+    padded_width,
+    pipelined_columns,
+    suits_tma,
+    used_strides,
+)
+from .early_start import starts_early
+from .schedule import BY_CLAIMS, IN_ROTATION, ONLY_MARKED, Schedule
 from .splits import STATISTICS, Partials
+from .sum_splits import BLOCK_ROWS, sum_splits_kernel
 from .tiles import View
+from .work import KernelName, block_sizes
 
 # Three warpgroups share the register file equally at first, and then the loader's gives most of its share away.
 FIRST_REGISTERS = 168
@@ -32,43 +46,50 @@ _find_kernel = functools.cache(pkgutil.resolve_name)  # Gluon is imported only i
 def launch_attention(
     recorder: Recorder,
     package: str,
-    name: Literal["forward", "backward_dq", "backward_dkdv"],
+    name: KernelName,
     problem: Problem,
     row: Tiles | Pipeline,
     *,
     resident: Sequence[Tensor],
     streamed: tuple[Tensor, Tensor],
     others: Sequence[Tensor],
-    resident_tokens: int,
-    schedule: Tensor | None,
+    jobs: int,
+    schedule: Schedule,
     gated: bool,
+    packs_heads: bool = False,
     **arguments: Any,
 ) -> None:
     """Launch `<name>_kernel` of `<package>.kernels.<name>`, or its twin that ends in `_sm90`.
 
-    A program or a job takes one tile of one head's `resident_tokens`, or one of its `splits` if there are any.
+    Each of the `jobs` is a resident tile, and takes a program or a Hopper job for each of its `splits`, if it has any.
+    If the kernel `packs_heads`, a tile of queries holds all the heads of a group.
     """
     keys_resident = name == "backward_dkdv"
     block_resident, block_streamed = block_sizes(row, keys_resident)
     blocks = (block_streamed, block_resident) if keys_resident else (block_resident, block_streamed)
-    config = make_config(problem, *blocks, *resident, *streamed, *others)
+    config = make_config(
+        problem, *blocks, *resident, *streamed, *others, starts_early=arguments.get("launch_pdl", False)
+    )
     optimistic = row.optimistic and name == "forward" and problem.dtype == torch.bfloat16
-    jobs = problem.batch * resident[0].shape[2] * ceil_div(resident_tokens, block_resident) * arguments.get("splits", 1)
-    wave = _heads_per_wave(*streamed)
-    arguments["wave"] = ceil_div(wave, problem.group) if keys_resident else wave * problem.group
+    splits = arguments.get("splits", 1)
+    # Jobs in rotation come out even only if they are sorted by length throughout.
+    in_rotation = isinstance(row, Pipeline) and schedule.order == IN_ROTATION.value
+    wave = problem.batch * streamed[0].shape[2] if in_rotation else _heads_per_wave(*streamed)
+    arguments["wave"] = ceil_div(wave, problem.group) if keys_resident else wave * (1 if packs_heads else problem.group)
     arguments["enable_fp_fusion"] = name != "forward"  # `softmax.py` says why.
 
     if isinstance(row, Tiles):
         tma = row.tma and all(map(suits_tma, streamed))
-        first, second = (TensorDescriptor(x, *_tma_layout(x, block_streamed)) if tma else None for x in streamed)
+        layouts = [_tma_layout(x, block_streamed, padded_width(x.shape[3])) for x in streamed] if tma else []
+        first, second = [TensorDescriptor(x, *y) for x, y in zip(streamed, layouts, strict=True)] if tma else [None] * 2
         recorder.launch(
             _find_kernel(f"{package}.kernels.{name}:{name}_kernel"),
-            jobs,
+            jobs * splits,
             *map(view, (*resident, *streamed, *others)),
             **arguments,
             first_descriptor=first,
             second_descriptor=second,
-            CONFIG=config._replace(optimistic=optimistic),
+            CONFIG=config._replace(optimistic=optimistic, mask_all=row.mask_all),
             num_warps=row.warps,
             num_stages=row.stages,
         )
@@ -78,13 +99,26 @@ def launch_attention(
         raise ValueError(f"{row} was selected, but the Hopper kernels cannot run {problem}")
     descriptors = [_gluon_descriptor(x, RESIDENT_TOKENS // 2) for x in resident]
     descriptors += [_gluon_descriptor(x, block_streamed) for x in streamed]
-    # The backward pass gives each query minus its log-sum-exp as a bias.
-    biased = config._replace(resident_bias=gated or name == "backward_dq", streamed_bias=gated or keys_resident)
-    careful = biased._replace(**row._replace(optimistic=False)._asdict())
-    for config in (careful._replace(optimistic=True), careful._replace(retry=True)) if optimistic else (careful,):
+    fields = row._replace(optimistic=False)._asdict()
+    gradients = fields.pop("gradients")
+    config = config._replace(
+        **fields,
+        key_columns=pipelined_columns(problem.key_size),
+        value_columns=pipelined_columns(problem.value_size),
+        # The backward pass gives each query minus its log-sum-exp as a bias.
+        resident_bias=gated or name == "backward_dq",
+        streamed_bias=gated or keys_resident,
+    )
+    launches = [(config, schedule)]
+    if keys_resident:
+        wanted = [{f"with_d{each}": True for each in together} for together in gradients.split(",")]
+        launches = [(config._replace(**flags), schedule) for flags in wanted]
+    elif optimistic and splits == 1 and schedule.order == BY_CLAIMS.value and not problem.is_brief:
+        launches = [(config._replace(optimistic=True), schedule), (config, schedule._replace(order=ONLY_MARKED.value))]
+    for config, schedule in launches:
         recorder.launch(
             _find_kernel(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
-            min(jobs, problem.device.multiprocessors),
+            min(jobs * splits, problem.device.multiprocessors),
             *descriptors,
             *map(view, others),
             **arguments,
@@ -95,11 +129,33 @@ def launch_attention(
         )
 
 
-def block_sizes(row: Tiles | Pipeline, keys_resident: bool = False) -> tuple[int, int]:
-    """The tokens of a resident tile, and of a streamed one."""
-    if isinstance(row, Pipeline):
-        return RESIDENT_TOKENS, row.block_streamed
-    return (row.block_keys, row.block_queries) if keys_resident else (row.block_queries, row.block_keys)
+def as_schedule(cleared: Tensor | None, any_floats: Tensor) -> Schedule:
+    """Jobs are claimed if there is `cleared` memory to count them in. The kernel is the same either way."""
+    if cleared is None:
+        return Schedule(any_floats.view(torch.int32), IN_ROTATION.value)
+    return Schedule(cleared, BY_CLAIMS.value)
+
+
+def empty_entries(recorder: Recorder, gradients: Sequence[Tensor], splits: int) -> Tensor:
+    """Room for the splits of dq, or of dk and dv."""
+    width = sum(padded_width(x.shape[3]) for x in gradients)
+    return recorder.empty((gradients[0].shape[:3].numel() * splits, width), torch.float32)
+
+
+def sum_splits(recorder: Recorder, problem: Problem, entries: Tensor, gradients: Sequence[Tensor], splits: int) -> None:
+    rows, config = gradients[0].shape[:3].numel(), make_config(problem, 0, 0, starts_early=starts_early(problem.device))
+    grid, results = (ceil_div(rows, BLOCK_ROWS.value), len(gradients)), (*gradients, None)[:2]
+    recorder.launch(
+        sum_splits_kernel,
+        grid,
+        entries,
+        *results,
+        rows,
+        splits,
+        config,
+        enable_fp_fusion=False,
+        launch_pdl=config.starts_early,
+    )
 
 
 def view(tensor: Tensor) -> View:
@@ -127,17 +183,18 @@ def _heads_per_wave(first: Tensor, second: Tensor) -> int:
     return max(1, min(_WAVE_BYTES // (tokens * (size + second.shape[3]) * first.itemsize), batch * heads))
 
 
-def _tma_layout(tensor: Tensor, block_tokens: int) -> tuple[list[int], list[int], list[int]]:
+def _tma_layout(tensor: Tensor, block_tokens: int, width: int) -> tuple[list[int], list[int], list[int]]:
     """Shape, strides and block as `[B, H, T, D]`, since Triton drops only a block's leading unit axes for free."""
     batch, tokens, heads, size = tensor.shape
     batch_stride, token_stride, head_stride, _ = (stride or 16 for stride in used_strides(tensor))
-    block = [1, 1, block_tokens, padded_width(size)]
+    block = [1, 1, block_tokens, width]
     return [batch, heads, tokens, size], [batch_stride, head_stride, token_stride, 1], block
 
 
 def _gluon_descriptor(tensor: Tensor, block_tokens: int) -> Any:
     descriptor, layout = _gluon_descriptor_type_and_layout()
-    return descriptor(tensor, *_tma_layout(tensor, block_tokens), layout)
+    columns = pipelined_columns(tensor.shape[3])
+    return descriptor(tensor, *_tma_layout(tensor, block_tokens, columns if columns in (128, 256) else 64), layout)
 
 
 @functools.cache

@@ -2,7 +2,8 @@
 """Splitting a row's keys among several programs, and combining their results. All logarithms are to base 2.
 
 Each split of a row has an *entry*, and a row's entries are consecutive. An entry keeps the row max and the row sum
-apart, since a huge maximum would swallow the logarithm of the sum.
+apart, since a huge maximum would swallow the logarithm of the sum. The backward pass splits the streamed side
+likewise. Its entries are float32 sums, which are added in order.
 """
 
 from typing import NamedTuple
@@ -25,17 +26,74 @@ class Partials(NamedTuple):
     """float32 `[entry, STATISTICS]`"""
 
 
+class Split(NamedTuple):
+    """Which share of the streamed side a job takes, and where the entries of its rows lie."""
+
+    number: tl.tensor
+    count: tl.tensor
+    first_entry: tl.tensor
+    entry_stride: tl.tensor
+
+
+@triton.jit
+def locate_split(
+    number: tl.tensor,
+    count: tl.tensor,
+    batch: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+) -> Split:
+    """For a tile that starts at `token`, in a `[B, tokens, heads, D]` result. Only small results are split."""
+    row = (tl.where(count > 1, batch, 0) * tokens + token) * heads + head
+    return Split(number, count, row * count + number, heads * count)
+
+
+@triton.jit
+def share_of(items: tl.tensor, number: tl.tensor, count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The first item of one of `count` shares, and how many it has. Only later shares can be empty."""
+    most = tl.cdiv(items, count)
+    first = tl.minimum(number * most, items)
+    return first, tl.minimum(most, items - first)
+
+
+@triton.jit
+def share_of_group(
+    group: tl.tensor, number: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The keys' kernel shares out a group's query heads, and splits a head's queries only once each is alone.
+
+    Returns a split's first head and how many it has, at least one, and then which share of how many of their queries.
+    """
+    of_heads = tl.minimum(count, group)
+    first = number % of_heads * group // of_heads
+    return first, (number % of_heads + 1) * group // of_heads - first, number // of_heads, count // of_heads
+
+
+@triton.jit
+def store_entries(
+    pointer: tl.tensor, entries: tl.tensor, exists: tl.tensor, tile: tl.tensor, ENTRY_WIDTH: tl.constexpr
+) -> None:
+    tl.store(pointer + entries[:, None] * ENTRY_WIDTH + tl.arange(0, tile.shape[1])[None, :], tile, exists[:, None])
+
+
+@triton.jit
+def store_statistics(
+    partials: Partials, entries: tl.tensor, exists: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> None:
+    tl.store(partials.statistics + entries * STATISTICS + ROW_MAX, row_max, exists)
+    tl.store(partials.statistics + entries * STATISTICS + ROW_SUM, row_sum, exists)
+
+
 @triton.jit
 def store_split(
     partials: Partials, entries: tl.tensor, exists: tl.tensor, state: SoftmaxState, carry: tl.tensor | None = None
 ) -> None:
-    WIDTH: tl.constexpr = state.out.shape[1]
-    tl.store(partials.out + entries[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :], state.out, exists[:, None])
-    statistics = partials.statistics + entries * STATISTICS
-    tl.store(statistics + ROW_MAX, state.row_max, exists)
-    tl.store(statistics + ROW_SUM, state.row_sum, exists)
+    store_entries(partials.out, entries, exists, state.out, state.out.shape[1])
+    store_statistics(partials, entries, exists, state.row_max, state.row_sum)
     if carry is not None:
-        tl.store(statistics + CARRY, carry, exists)
+        tl.store(partials.statistics + entries * STATISTICS + CARRY, carry, exists)
 
 
 @triton.jit

@@ -43,19 +43,26 @@ def head_of(view: View, batch: tl.tensor, head: tl.tensor, origin: tl.tensor, CO
 
 @triton.jit
 def _addresses(
-    head: Head, start: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+    head: Head, start: tl.tensor | None, live: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
+    """Without a `start`, `head` was made from a head and an origin for each row."""
     tl.static_assert(SIZE <= WIDTH, "a tile must hold whole rows")
     features = tl.arange(0, WIDTH)[None, :]
-    offsets = tl.arange(0, live.shape[0])[:, None] * head.token_stride + features * head.feature_stride
     mask = live[:, None]
     if SIZE < WIDTH:
         mask &= features < SIZE
-    return head.pointer + start * head.token_stride + offsets, mask
+    if start is None:
+        pointers = head.pointer[:, None] + features * head.feature_stride
+    else:
+        offsets = tl.arange(0, live.shape[0])[:, None] * head.token_stride + features * head.feature_stride
+        pointers = head.pointer + start * head.token_stride + offsets
+    return pointers, mask
 
 
 @triton.jit
-def load_rows(head: Head, start: tl.tensor, live: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+def load_rows(
+    head: Head, start: tl.tensor | None, live: tl.tensor, SIZE: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
     """Rows `start` onwards, padded to WIDTH features. A row that is not `live` is not read, and comes back zero."""
     pointers, mask = _addresses(head, start, live, SIZE, WIDTH)
     return tl.load(pointers, mask, 0.0)
@@ -79,6 +86,6 @@ def load_whole_tile(
 
 
 @triton.jit
-def store_rows(head: Head, start: tl.tensor, live: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr) -> None:
+def store_rows(head: Head, start: tl.tensor | None, live: tl.tensor, tile: tl.tensor, SIZE: tl.constexpr) -> None:
     pointers, mask = _addresses(head, start, live, SIZE, tile.shape[1])
     tl.store(pointers, tile.to(head.pointer.dtype.element_ty), mask)

@@ -9,20 +9,23 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..logits import LogitOptions
+from ..schedule import Schedule
 from ..softmax import NO_LOGIT, SAFE_ROW_SUM, advance_softmax, finish_rows
+from ..splits import Partials, store_statistics
 from ..tiles import View, head_of
 from .claims import mark_for_retry
 from .jobs import BIAS, GROUP_ROWS, HIDDEN_KEY, HIDDEN_QUERY, read_job
+from .products import await_totals, drop_resident, scale_rows, start_adding, start_product, take_resident, zero_totals
 from .queues import Queues
-from .rings import Ring, buffer, release, wait_full
+from .results import is_stored, store_result, store_split_result
+from .rings import Ring, release, wait_full
 from .warpgroup import (
     Tile,
     as_operand,
     as_rows_of,
-    drop_resident,
     is_visible,
     masked_tiles,
     no_partial_sums,
@@ -32,9 +35,6 @@ from .warpgroup import (
     resident_rows,
     result_layout,
     row_sums,
-    start_product,
-    store_result,
-    take_resident,
     tile_logits,
     zero_hidden_rows,
     zeros,
@@ -47,11 +47,13 @@ SAFE_ROW_MAX = gl.constexpr(2.0**16)
 
 class ForwardOperands(NamedTuple):
     out: View
-    schedule: gl.tensor
+    schedule: Schedule
     logit_options: LogitOptions
     window: gl.tensor
     destination: gl.tuple
     """For `save_rows(destination, job, rows, finished)`, which stores the log-sum-exp."""
+    partials: Partials | None
+    """For jobs that are one of several splits, which an optimistic launch never has."""
 
 
 @gluon.jit
@@ -62,7 +64,7 @@ def _sums_and_largest(weights: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tens
     weight would cost 4% of the time. Positive floats keep their order as integers, which compare three at a time.
     """
     # Fewer is more accurate, but the narrowest heads have too little matmul to hide the comparisons behind.
-    FEW: gl.constexpr = 8 if CONFIG.value_width == 64 else 4
+    FEW: gl.constexpr = 8 if CONFIG.value_width <= 64 else 4
     gl.static_assert(weights.shape[1] % (8 * FEW) == 0, "a tile must hold whole groups of weights")
     groups = gl.sum(weights.reshape(GROUP_ROWS, weights.shape[1] // (8 * FEW), FEW, 8), 2)
     sums, largest = gl.sum(groups, 1), gl.max(groups.to(gl.int32, bitcast=True), 1)
@@ -70,11 +72,9 @@ def _sums_and_largest(weights: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tens
 
 
 @gluon.jit
-def _add_values(out: gl.tensor, weights: gl.tensor, values: Ring, count: gl.tensor) -> gl.tensor:
+def _add_values(out: gl.tuple, weights: gl.tensor, values: Ring, count: gl.tensor) -> gl.tuple:
     wait_full(values, count)
-    out, weights = warpgroup_mma_wait(
-        0, deps=[warpgroup_mma(weights, buffer(values, count), out, is_async=True), weights]
-    )
+    out = await_totals(start_adding(out, weights, values, count), (weights,))[0]
     release(values, count, ONLY_ASYNC=True)
     return out
 
@@ -89,30 +89,30 @@ def forward(
     gl.static_assert(
         values.buffers.dtype == gl.bfloat16 or not CONFIG.optimistic, "optimistic weights need float32's range"
     )
-    job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(GROUP), gl.to_tensor(0)
+    job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     job = read_job(jobs, job_count)
     while job.tiles >= 0:
-        out = zeros(CONFIG.value_width)
+        out = zero_totals(values, CONFIG.value_columns)
         sums, largest = no_partial_sums(), no_partial_sums().to(gl.int32)
         row_max = gl.full([GROUP_ROWS], NO_LOGIT, gl.float32, gl.SliceLayout(1, result_layout(CONFIG.block_streamed)))
         if job.tiles > 0:
-            q = take_resident(queries, query_count, CONFIG)
+            q = take_resident(queries, 2 * query_count + GROUP, CONFIG.key_columns, CONFIG)
             stop = count + job.tiles
 
             # Masked tiles, one after the other. The last one leaves its weights for the next loop.
-            weights = as_operand(zeros(CONFIG.block_streamed), DTYPE, CONFIG.value_width)
+            weights = as_operand(zeros(CONFIG.block_streamed), DTYPE, out[0])
             for index in range(masked_tiles(job)):
                 if index > 0:
                     out = _add_values(out, weights, values, count - 1)
                 wait_full(keys.ring, count)
-                scores = warpgroup_mma_wait(0, deps=[start_product(q, keys.ring, count)])
+                scores = warpgroup_mma_wait(0, deps=[start_product(q, keys.ring, count, CONFIG)])
                 tile = Tile(jobs, job_count, keys, count)
                 logits = tile_logits(scores, options, None, tile, True, GROUP, CONFIG)
                 logits = gl.where(is_visible(tile, operands.window, False, GROUP, CONFIG), logits, float("-inf"))
                 exact_weights, rescale, row_max = advance_softmax(row_max, logits)
                 sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
-                weights = as_operand(exact_weights, DTYPE, CONFIG.value_width)
-                out *= as_rows_of(rescale, out)
+                weights = as_operand(exact_weights, DTYPE, out[0])
+                out = scale_rows(out, rescale)
                 zero_hidden_rows(values, keys, count, HIDDEN_KEY)
                 release(keys.ring, count, ONLY_ASYNC=True)
                 count += 1
@@ -122,10 +122,10 @@ def forward(
             fixed_bias = (-row_max if row_bias is None else row_bias - row_max) if CONFIG.optimistic else None
             wait_full(keys.ring, count, count < stop)
             for _ in range(count, stop):
-                pending_scores = start_product(q, keys.ring, count)
+                pending_scores = start_product(q, keys.ring, count, CONFIG)
                 wait_full(values, count - 1)
-                pending_out = warpgroup_mma(weights, buffer(values, count - 1), out, is_async=True)
-                scores = warpgroup_mma_wait(1, deps=[pending_scores])
+                pending_out = start_adding(out, weights, values, count - 1)
+                scores = warpgroup_mma_wait(len(out), deps=[pending_scores])
                 tile = Tile(jobs, job_count, keys, count)
                 logits = tile_logits(scores, options, fixed_bias, tile, False, GROUP, CONFIG)
                 release(keys.ring, count, ONLY_ASYNC=True)
@@ -137,14 +137,14 @@ def forward(
                     exact_weights, rescale, row_max = advance_softmax(row_max, logits, row_bias)
                     sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
                 wait_full(keys.ring, count + 1, count + 1 < stop)  # It does the work of `pin_next_wait` too.
-                out, weights, exact_weights = warpgroup_mma_wait(0, deps=[pending_out, weights, exact_weights])
+                out, held = await_totals(pending_out, (weights, exact_weights))
                 release(values, count - 1, ONLY_ASYNC=True)
-                weights = as_operand(exact_weights, DTYPE, CONFIG.value_width)
+                weights = as_operand(held[1], DTYPE, out[0])
                 if not CONFIG.optimistic:
-                    out *= as_rows_of(rescale, out)
+                    out = scale_rows(out, rescale)
                 count += 1
-            drop_resident(queries, query_count, CONFIG)
-            query_count += 2
+            drop_resident(q, CONFIG)
+            query_count += 1
             out = _add_values(out, weights, values, count - 1)
 
         job = read_job(jobs, job_count)
@@ -158,8 +158,14 @@ def forward(
             mark_for_retry(operands.schedule, job.work, finished.live & ~safe)
         else:
             finished = finish_rows(row_max, row_sum, real)
-        save_rows(operands.destination, job, resident_rows(GROUP, CONFIG), finished)
-        out_head = head_of(operands.out, job.batch, job.head, job.token, CONFIG)
-        store_result(out_head, job, out * as_rows_of(finished.factor, out), finished.live, GROUP, CONFIG.value_size)
+        rows = resident_rows(GROUP, CONFIG)
+        if operands.partials is not None and not CONFIG.optimistic and job.splits > 1:
+            entries, row_max = job.first_entry + rows * job.entry_stride, gl.where(real, row_max, NO_LOGIT)
+            store_statistics(operands.partials, entries, is_stored(job, rows), row_max, gl.where(real, row_sum, 0.0))
+            store_split_result(operands.partials.out, job, out, real, GROUP, CONFIG.value_width)
+        else:
+            save_rows(operands.destination, job, rows, finished)
+            out_head = head_of(operands.out, job.batch, job.head, job.token, CONFIG)
+            store_result(out_head, job, scale_rows(out, finished.factor), finished.live, GROUP, CONFIG.value_size)
         job_count += 1
         job = read_job(jobs, job_count)

@@ -19,7 +19,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..config import RESIDENT_TOKENS
-from .rings import Ring, buffer, make_ring, publish, stage, wait_free, wait_full
+from .rings import UNSWIZZLED, Ring, buffer, make_ring, publish, stage, wait_free, wait_full
 
 RESIDENT = gl.constexpr(RESIDENT_TOKENS)
 GROUP_ROWS = gl.constexpr(RESIDENT_TOKENS // 2)
@@ -36,7 +36,6 @@ HIDDEN_QUERY = gl.constexpr(-1)
 HIDDEN_KEY = gl.constexpr(2**31 - 1)
 NO_WINDOW = gl.constexpr(2**31 - 1)
 
-_UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _JOB_STAGES = gl.constexpr(4)
 _JOB_WORDS = gl.constexpr(16)
 
@@ -59,6 +58,13 @@ class Job(NamedTuple):
     """The number of the resident tile, as the loader counts them."""
     work: gl.tensor
     """The number that the job was claimed by."""
+    members: gl.tensor
+    """If keys are resident, how many jobs in a row hold these tiles: one for each query head."""
+    split: gl.tensor
+    splits: gl.tensor
+    first_entry: gl.tensor
+    entry_stride: gl.tensor
+    """The fields of a `splits.Split`."""
 
 
 _JOB_FIELDS = gl.constexpr(len(Job._fields))
@@ -73,7 +79,7 @@ class Channel(NamedTuple):
 
 @gluon.jit
 def with_token_data(ring: Ring, TOKENS: gl.constexpr) -> Channel:
-    return Channel(ring, gl.allocate_shared_memory(gl.float32, [ring.full.shape[0] * FIELDS, TOKENS], _UNSWIZZLED))
+    return Channel(ring, gl.allocate_shared_memory(gl.float32, [ring.full.shape[0] * FIELDS, TOKENS], UNSWIZZLED))
 
 
 @gluon.jit
@@ -94,41 +100,47 @@ def put_token_data(channel: Channel, count: gl.tensor, FIELD: gl.constexpr, valu
 
 @gluon.jit
 def job_channel() -> Channel:
-    words = gl.allocate_shared_memory(gl.int32, [_JOB_STAGES, _JOB_WORDS], _UNSWIZZLED)
+    words = gl.allocate_shared_memory(gl.int32, [_JOB_STAGES, _JOB_WORDS], UNSWIZZLED)
     return with_token_data(make_ring(words, 1, 2), RESIDENT)
+
+
+@gluon.jit
+def post_words(ring: Ring, count: gl.tensor, fields: gl.tuple) -> None:
+    """Hand over a few integers, in a stage that is free."""
+    gl.static_assert(len(fields) <= ring.buffers.shape[1], "the words must fit their stage")
+    index = gl.arange(0, ring.buffers.shape[1], gl.BlockedLayout([1], [32], [1], [0]))
+    words = gl.zeros_like(index)
+    for word in gl.static_range(len(fields)):
+        words = gl.where(index == word, gl.to_tensor(fields[word]).to(gl.int32), words)
+    buffer(ring, count).store(words)
+    publish(ring, count)
+
+
+@gluon.jit
+def read_words(ring: Ring, count: gl.tensor, FIELDS: gl.constexpr, WARPS: gl.constexpr) -> gl.tuple:
+    wait_full(ring, count)
+    # Every thread holds every word, so picking one out costs nothing.
+    LAYOUT: gl.constexpr = gl.BlockedLayout([ring.buffers.shape[1]], [32], [WARPS], [0])
+    words, index = buffer(ring, count).load(LAYOUT), gl.arange(0, ring.buffers.shape[1], LAYOUT)
+    fields: gl.tuple = ()
+    for field in gl.static_range(FIELDS):
+        fields += (gl.sum(gl.where(index == field, words, 0), 0),)
+    return fields
 
 
 @gluon.jit
 def post_job(jobs: Channel, count: gl.tensor, job: Job) -> None:
     """Call `wait_free` and put the resident tokens' data first."""
-    gl.static_assert(_JOB_FIELDS <= _JOB_WORDS, "a job must fit its stage")
-    index = gl.arange(0, _JOB_WORDS, gl.BlockedLayout([1], [32], [1], [0]))
-    words = gl.zeros_like(index)
-    for word in gl.static_range(len(job)):
-        words = gl.where(index == word, gl.to_tensor(job[word]).to(gl.int32), words)
-    buffer(jobs.ring, count).store(words)
-    publish(jobs.ring, count)
+    post_words(jobs.ring, count, job)
 
 
 @gluon.jit
 def post_stop(jobs: Channel, count: gl.tensor) -> None:
     wait_free(jobs.ring, count)
-    buffer(jobs.ring, count).store(gl.full([_JOB_WORDS], -1, gl.int32, gl.BlockedLayout([1], [32], [1], [0])))
-    publish(jobs.ring, count)
-
-
-@gluon.jit
-def _word(words: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
-    return gl.sum(gl.where(gl.arange(0, _JOB_WORDS, words.type.layout) == INDEX, words, 0), 0)
+    post_words(jobs.ring, count, (-1,))
 
 
 @gluon.jit
 def read_job(jobs: Channel, count: gl.tensor) -> Job:
     """The job stays until it is released, and reading it again saves holding it in registers."""
-    wait_full(jobs.ring, count)
-    # Every thread holds every word, so picking one out costs nothing.
-    words = buffer(jobs.ring, count).load(gl.BlockedLayout([_JOB_WORDS], [32], [4], [0]))
-    fields: gl.tuple = ()
-    for index in gl.static_range(_JOB_FIELDS):
-        fields += (_word(words, index),)
-    return Job(*fields)
+    return Job(*read_words(jobs.ring, count, _JOB_FIELDS, 4))

@@ -17,9 +17,13 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
+SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
 
 class Ring(NamedTuple):
     buffers: gl.shared_memory_descriptor
+    """One for each *part* of each stage. A tile whose width is no power of two comes in parts of 64 columns."""
     full: gl.shared_memory_descriptor
     free: gl.shared_memory_descriptor
 
@@ -34,24 +38,32 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
 
 
 @gluon.jit
-def make_ring(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Ring:
+def make_ring(
+    buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr, PARTS: gl.constexpr = 1
+) -> Ring:
     """A stage is full after WRITERS calls of `load_tile` or `publish`, and free after READERS calls of `release`."""
-    ring = Ring(buffers, _barriers(buffers.shape[0], WRITERS), _barriers(buffers.shape[0], READERS))
+    STAGES: gl.constexpr = buffers.shape[0] // PARTS
+    ring = Ring(buffers, _barriers(STAGES, WRITERS), _barriers(STAGES, READERS))
     fence_async_shared()  # TMA will signal the barriers.
     return ring
 
 
 @gluon.jit
 def tile_ring(
-    descriptor: tma.tensor_descriptor, STAGES: gl.constexpr, WRITERS: gl.constexpr, READERS: gl.constexpr
+    descriptor: tma.tensor_descriptor,
+    COLUMNS: gl.constexpr,
+    STAGES: gl.constexpr,
+    WRITERS: gl.constexpr,
+    READERS: gl.constexpr,
 ) -> Ring:
     ROWS: gl.constexpr = descriptor.block_shape[2]
     WIDTH: gl.constexpr = descriptor.block_shape[3]
     gl.static_assert(
         descriptor.dtype.primitive_bitwidth == 16 and WIDTH >= 64, "a row must fill the swizzle's 128 bytes"
     )
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
-    return make_ring(gl.allocate_shared_memory(descriptor.dtype, [STAGES, ROWS, WIDTH], LAYOUT), WRITERS, READERS)
+    PARTS: gl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
+    buffers = gl.allocate_shared_memory(descriptor.dtype, [STAGES * PARTS, ROWS, WIDTH], SWIZZLED)
+    return make_ring(buffers, WRITERS, READERS, PARTS)
 
 
 @gluon.jit
@@ -65,8 +77,8 @@ def _phase(ring: Ring, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def buffer(ring: Ring, count: gl.tensor) -> gl.shared_memory_descriptor:
-    return ring.buffers.index(stage(ring, count))
+def buffer(ring: Ring, count: gl.tensor, PART: gl.constexpr = 0) -> gl.shared_memory_descriptor:
+    return ring.buffers.index(stage(ring, count) * (ring.buffers.shape[0] // ring.full.shape[0]) + PART)
 
 
 @gluon.jit
@@ -81,8 +93,10 @@ def load_tile(
     """Start copying a tile as soon as its stage is free. Whatever lies outside the tensor arrives as zeros."""
     wait_free(ring, count)
     full = ring.full.index(stage(ring, count))
-    mbarrier.expect(full, descriptor.block_type.nbytes)
-    _async_load(descriptor, [batch, head, token, 0], full, buffer(ring, count))
+    PARTS: gl.constexpr = ring.buffers.shape[0] // ring.full.shape[0]
+    mbarrier.expect(full, PARTS * descriptor.block_type.nbytes)
+    for part in gl.static_range(PARTS):
+        _async_load(descriptor, [batch, head, token, part * ring.buffers.shape[2]], full, buffer(ring, count, part))
 
 
 @gluon.jit
@@ -118,7 +132,8 @@ def pin_next_wait(ring: Ring, count: gl.tensor) -> None:
 def rewrite(ring: Ring, count: gl.tensor, edit: gl.constexpr, arguments: gl.tuple) -> None:
     """Let `edit(buffer, *arguments)` change an item in place, for this partition's later matmuls to read."""
     wait_full(ring, count)
-    edit(buffer(ring, count), *arguments)
+    for part in gl.static_range(ring.buffers.shape[0] // ring.full.shape[0]):
+        edit(buffer(ring, count, part), *arguments)
     _finish_accesses(ONLY_ASYNC=False)
 
 

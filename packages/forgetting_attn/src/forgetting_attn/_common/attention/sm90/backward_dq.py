@@ -5,33 +5,37 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..logits import LogitOptions, logits_gradient
 from ..tiles import View, head_of
-from .jobs import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, read_job
+from .jobs import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, Job, read_job
+from .products import (
+    Resident,
+    await_totals,
+    drop_resident,
+    start_adding,
+    start_product,
+    take_resident,
+    tile_parts,
+    zero_totals,
+)
 from .queues import Queues
-from .rings import buffer, pin_next_wait, release, wait_full
+from .results import memory_layout, row_addresses, store_result, store_split_result
+from .rings import Ring, pin_next_wait, release, wait_full
 from .warpgroup import (
     Tile,
     as_operand,
-    drop_resident,
     is_visible,
     masked_tiles,
-    memory_layout,
     no_partial_sums,
     partial_sums,
     resident_data,
     resident_positions,
     resident_rows,
-    row_addresses,
     row_sums,
-    start_product,
-    store_result,
-    take_resident,
     tile_logits,
     zero_hidden_rows,
-    zeros,
 )
 
 
@@ -42,18 +46,42 @@ class DqOperands(NamedTuple):
     window: gl.tensor
     destination: gl.tuple
     """For `save_rows(destination, job, rows, bias, delta, sums of dS)`, which stores what the keys' kernel needs."""
+    entries: gl.tensor | None
+    """For jobs that are one of several splits."""
 
 
 class _Queries(NamedTuple):
-    q: gl.base_value
-    grad_out: gl.base_value
+    q: Resident
+    grad_out: Resident
     bias: gl.tensor
     delta: gl.tensor
 
 
 @gluon.jit
+def _add_output_products(
+    delta: gl.tensor, out: View, job: Job, grad_outs: Ring, count: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tensor:
+    """Adds each query's out . grad_out."""
+    head, parts = (
+        head_of(out, job.batch, job.head, job.token, CONFIG),
+        tile_parts(grad_outs, count, CONFIG.value_columns),
+    )
+    outputs: gl.tuple = ()
+    for part in gl.static_range(len(parts)):
+        pointers, exists = row_addresses(
+            head, job, GROUP, CONFIG.value_size, part * parts[0].shape[1], parts[part].shape[1]
+        )
+        outputs += (gl.load(pointers, exists, 0.0),)
+    wait_full(grad_outs, count)
+    for part in gl.static_range(len(parts)):
+        grads = parts[part].load(memory_layout(parts[part].shape[1]))
+        delta += gl.convert_layout(gl.sum(outputs[part].to(gl.float32) * grads.to(gl.float32), 1), delta.type.layout)
+    return delta
+
+
+@gluon.jit
 def _step(
-    dq: gl.tensor,
+    dq: gl.tuple,
     sums: gl.tensor,
     held: _Queries,
     queues: Queues,
@@ -63,16 +91,16 @@ def _step(
     MASKED: gl.constexpr,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
+) -> tuple[gl.tuple, gl.tensor]:
     keys, values, tile = queues.first, queues.second, Tile(queues.jobs, job_count, queues.first, count)
     wait_full(keys.ring, count)
     if MASKED:
         zero_hidden_rows(keys.ring, keys, count, HIDDEN_KEY)
-    pending_scores = start_product(held.q, keys.ring, count)
+    pending_scores = start_product(held.q, keys.ring, count, CONFIG)
     wait_full(values, count)
-    pending_grads = start_product(held.grad_out, values, count)
+    pending_grads = start_product(held.grad_out, values, count, CONFIG)
 
-    scores = warpgroup_mma_wait(1, deps=[pending_scores])
+    scores = warpgroup_mma_wait(len(held.grad_out.parts), deps=[pending_scores])
     weights = gl.exp2(tile_logits(scores, operands.logit_options, held.bias, tile, MASKED, GROUP, CONFIG))
     pin_next_wait(values, count)
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
@@ -82,9 +110,8 @@ def _step(
     if MASKED:
         grad_logits = gl.where(is_visible(tile, operands.window, False, GROUP, CONFIG), grad_logits, 0.0)
     sums += partial_sums(grad_logits)  # The compiler drops this unless `save_rows` uses it.
-    operand = as_operand(grad_logits, values.buffers.dtype, dq.shape[1])
-    pending_dq = warpgroup_mma(operand, buffer(keys.ring, count), dq, is_async=True)
-    dq, operand = warpgroup_mma_wait(0, deps=[pending_dq, operand])
+    operand = as_operand(grad_logits, values.buffers.dtype, dq[0])
+    dq = await_totals(start_adding(dq, operand, keys.ring, count), (operand,))[0]
     release(keys.ring, count, ONLY_ASYNC=True)
     return dq, sums
 
@@ -96,36 +123,37 @@ def backward_dq(
     gl.static_assert(CONFIG.resident_bias, "the queries' bias holds their log-sum-exp")
     jobs = queues.jobs
     queries, grad_outs = queues.resident
-    job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(GROUP), gl.to_tensor(0)
+    job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     job = read_job(jobs, job_count)
     while job.tiles >= 0:
         delta = resident_data(jobs, job_count, DELTA, GROUP, CONFIG)
         bias = resident_data(jobs, job_count, BIAS, GROUP, CONFIG)
-        dq, sums = zeros(CONFIG.key_width), no_partial_sums()
+        dq, sums = zero_totals(queries, CONFIG.key_columns), no_partial_sums()
         if job.tiles > 0:
-            out_head = head_of(operands.out, job.batch, job.head, job.token, CONFIG)
-            pointers, exists = row_addresses(out_head, job, GROUP, CONFIG.value_size, CONFIG.value_width)
-            products = gl.load(pointers, exists, 0.0).to(gl.float32)
-            wait_full(grad_outs, query_count)
-            products *= buffer(grad_outs, query_count).load(memory_layout(CONFIG.value_width)).to(gl.float32)
-            delta += gl.convert_layout(gl.sum(products, 1), delta.type.layout)
-
-            q, grads = take_resident(queries, query_count, CONFIG), take_resident(grad_outs, query_count, CONFIG)
+            delta = _add_output_products(delta, operands.out, job, grad_outs, 2 * query_count + GROUP, GROUP, CONFIG)
+            q = take_resident(queries, 2 * query_count + GROUP, CONFIG.key_columns, CONFIG)
+            grads = take_resident(grad_outs, 2 * query_count + GROUP, CONFIG.value_columns, CONFIG)
             held = _Queries(q, grads, bias, delta)
             for index in range(masked_tiles(job)):
                 dq, sums = _step(dq, sums, held, queues, operands, job_count, count + index, True, GROUP, CONFIG)
             for tile in range(count + job.masked_tiles, count + job.tiles):
                 dq, sums = _step(dq, sums, held, queues, operands, job_count, tile, False, GROUP, CONFIG)
-            drop_resident(queries, query_count, CONFIG)
-            drop_resident(grad_outs, query_count, CONFIG)
-            query_count, count = query_count + 2, count + job.tiles
+            drop_resident(q, CONFIG)
+            drop_resident(grads, CONFIG)
+            query_count, count = query_count + 1, count + job.tiles
 
         job = read_job(jobs, job_count)
         live = resident_positions(jobs, job_count, GROUP, CONFIG) != HIDDEN_QUERY
         release(jobs.ring, job_count)
         row_sum = gl.where(live, row_sums(sums, CONFIG), 0.0)
-        save_rows(operands.destination, job, resident_rows(GROUP, CONFIG), bias, gl.where(live, delta, 0.0), row_sum)
-        dq_head = head_of(operands.dq, job.batch, job.head, job.token, CONFIG)
-        store_result(dq_head, job, dq * operands.logit_options.scale, live, GROUP, CONFIG.key_size)
+        if job.split == 0:  # A later split may have had no tiles, and so no `delta`.
+            rows = resident_rows(GROUP, CONFIG)
+            save_rows(operands.destination, job, rows, bias, gl.where(live, delta, 0.0), row_sum)
+        result = [part * operands.logit_options.scale for part in dq]
+        if operands.entries is not None and job.splits > 1:
+            store_split_result(operands.entries, job, result, live, GROUP, CONFIG.key_width)
+        else:
+            dq_head = head_of(operands.dq, job.batch, job.head, job.token, CONFIG)
+            store_result(dq_head, job, result, live, GROUP, CONFIG.key_size)
         job_count += 1
         job = read_job(jobs, job_count)

@@ -5,12 +5,10 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ..logits import LogitOptions, form_logits
-from ..tiles import Head
 from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, POSITION, Channel, Job, token_data
-from .rings import Ring, buffer, release, rewrite, wait_full
+from .rings import Ring, rewrite
 
 _CLEANED_ROWS = gl.constexpr(32)
 
@@ -27,14 +25,6 @@ class Tile(NamedTuple):
 @gluon.constexpr_function
 def result_layout(columns: int) -> gl.NVMMADistributedLayout:
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
-@gluon.constexpr_function
-def memory_layout(columns: int) -> gl.DistributedLinearLayout:
-    """A result's layout after one exchange between neighbouring threads, so that four of them cover 32 bytes."""
-    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))]
-    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [GROUP_ROWS.value, columns])
 
 
 @gluon.jit
@@ -64,8 +54,8 @@ def row_sums(partial: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, RESULT_COLUMNS: gl.constexpr) -> gl.tensor:
-    return gl.convert_layout(tile.to(DTYPE), gl.DotOperandLayout(0, result_layout(RESULT_COLUMNS), 2))
+def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, result: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(tile.to(DTYPE), gl.DotOperandLayout(0, result.type.layout, 2))
 
 
 @gluon.jit
@@ -80,31 +70,6 @@ def masked_tiles(job: Job) -> gl.tensor:
 
 
 @gluon.jit
-def take_resident(ring: Ring, count: gl.tensor, CONFIG: gl.constexpr) -> gl.base_value:
-    """The left operand of `start_product`. End its use with `drop_resident`."""
-    wait_full(ring, count)
-    if CONFIG.in_registers:
-        operand = buffer(ring, count).load(gl.DotOperandLayout(0, result_layout(CONFIG.block_streamed), 2))
-        release(ring, count)
-    else:
-        operand = buffer(ring, count)
-    return operand
-
-
-@gluon.jit
-def drop_resident(ring: Ring, count: gl.tensor, CONFIG: gl.constexpr) -> None:
-    if not CONFIG.in_registers:
-        release(ring, count)
-
-
-@gluon.jit
-def start_product(resident: gl.base_value, ring: Ring, count: gl.tensor) -> gl.tensor:
-    """Start multiplying by the transpose of a streamed tile that has arrived."""
-    tile = buffer(ring, count)
-    return warpgroup_mma(resident, tile.permute((1, 0)), zeros(tile.shape[0]), use_acc=False, is_async=True)
-
-
-@gluon.jit
 def resident_data(
     jobs: Channel, count: gl.tensor, FIELD: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
@@ -115,6 +80,12 @@ def resident_data(
 @gluon.jit
 def resident_positions(jobs: Channel, count: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
     return resident_data(jobs, count, POSITION, GROUP, CONFIG).to(gl.int32, bitcast=True)
+
+
+@gluon.jit
+def own_positions(jobs: Channel, count: gl.tensor, GROUP: gl.constexpr) -> gl.shared_memory_descriptor:
+    """For `zero_rows`."""
+    return token_data(jobs, count, POSITION).slice(GROUP * GROUP_ROWS, GROUP_ROWS)
 
 
 @gluon.jit
@@ -169,7 +140,7 @@ def is_visible(
 
 
 @gluon.jit
-def _zero_rows(tile: gl.shared_memory_descriptor, positions: gl.shared_memory_descriptor, hidden: gl.tensor) -> None:
+def zero_rows(tile: gl.shared_memory_descriptor, positions: gl.shared_memory_descriptor, hidden: gl.tensor) -> None:
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     ROWS: gl.constexpr = tile.shape[0]
     gl.static_assert(ROWS % _CLEANED_ROWS.value == 0, "a tile is cleaned in whole slices")
@@ -188,27 +159,4 @@ def zero_hidden_rows(ring: Ring, stream: Channel, count: gl.tensor, HIDDEN: gl.c
     Both warpgroups do this and write the same values, so neither has to wait for the other.
     """
     if gl.max((streamed_positions(stream, count) == HIDDEN).to(gl.int32), 0) != 0:
-        rewrite(ring, count, _zero_rows, (token_data(stream, count, POSITION), HIDDEN))
-
-
-@gluon.jit
-def row_addresses(
-    head: Head, job: Job, GROUP: gl.constexpr, SIZE: gl.constexpr, WIDTH: gl.constexpr
-) -> tuple[gl.tensor, gl.tensor]:
-    """Pointers to this warpgroup's rows of `head`, which starts at the job's token, and which of them exist."""
-    rows = GROUP * GROUP_ROWS + gl.arange(0, GROUP_ROWS, gl.SliceLayout(1, memory_layout(WIDTH)))[:, None]
-    features = gl.arange(0, WIDTH, gl.SliceLayout(0, memory_layout(WIDTH)))[None, :]
-    exists = (rows >= job.first_row) & (rows < job.stop_row)
-    if SIZE < WIDTH:
-        exists &= features < SIZE
-    return head.pointer + rows * head.token_stride + features, exists
-
-
-@gluon.jit
-def store_result(
-    head: Head, job: Job, result: gl.tensor, live: gl.tensor, GROUP: gl.constexpr, SIZE: gl.constexpr
-) -> None:
-    """Store `result`, with zeros in the rows that are not `live`."""
-    pointers, exists = row_addresses(head, job, GROUP, SIZE, result.shape[1])
-    values = gl.where(as_rows_of(live, result), result, 0.0).to(head.pointer.dtype.element_ty)
-    gl.store(pointers, gl.convert_layout(values, memory_layout(result.shape[1])), exists)
+        rewrite(ring, count, zero_rows, (token_data(stream, count, POSITION), HIDDEN))
