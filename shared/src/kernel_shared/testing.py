@@ -1,6 +1,7 @@
 """Helpers for the promises that every package makes."""
 
 import contextlib
+import functools
 import gc
 import importlib
 import math
@@ -39,6 +40,24 @@ def compile_only_what_runs() -> None:
     """Stop the imported packages from compiling for calls that they expect, which a test or a sweep will not make."""
     for recorder in _copies_of("recorder"):
         recorder.Recorder.expect = lambda *_: None
+    _hash_kernels_in_any_order()
+
+
+@functools.cache
+def _hash_kernels_in_any_order() -> None:
+    """Let processes that meet kernels in different orders share Triton's disk cache.
+
+    Triton puts a callee's globals into a kernel's hash only if that callee happens to have been hashed before.
+    """
+    from triton.runtime.jit import DependenciesFinder
+
+    update_hash = DependenciesFinder._update_hash
+
+    def after_hashing_the_callee(finder: Any, callee: Any) -> None:
+        hash(callee.cache_key)
+        update_hash(finder, callee)
+
+    DependenciesFinder._update_hash = after_hashing_the_callee
 
 
 def pretend_device(info: DeviceInfo, monkeypatch: pytest.MonkeyPatch) -> None:

@@ -202,8 +202,6 @@ def _uses_workspace(
     """Whether a pass needs a schedule or tile lists, or gains enough from them to repay their launch."""
     if backward and _gives_dq(tuning.select_backward_dkdv(problem)):
         return True
-    if tuning.FORCE is not None:
-        return tuning.FORCE
     masked_lengths = [n for mask, n in ((key_mask, problem.keys), (query_mask, problem.queries)) if mask is not None]
     if problem.is_brief:
         return max(masked_lengths, default=0) > tuning.LONGEST_UNLISTED

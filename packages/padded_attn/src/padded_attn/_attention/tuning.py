@@ -1,55 +1,49 @@
-"""Tile tables, measured with `benchmarks/tune.py`. Tile sizes must divide 128."""
+"""Tile tables by the heads' width, measured with `benchmarks/tune.py`. Tile sizes must divide 128.
+
+No table depends on how many jobs a call has: `_common/attention/work.py` splits them when they are few.
+"""
 
 import torch
 
-from .._common.attention.config import Pipeline, Problem, Tiles
+from .._common.attention.config import RESIDENT_TOKENS, Pipeline, Problem, Tiles
+from .._common.attention.tables import (
+    FLOAT32,
+    HOPPER_FLOAT32_BACKWARD_DKDV,
+    HOPPER_FLOAT32_BACKWARD_DQ,
+    HOPPER_FLOAT32_FORWARD,
+    PIPELINED_BACKWARD_DKDV,
+    PIPELINED_BACKWARD_DQ,
+    PIPELINED_FORWARD,
+    PORTABLE,
+    SHORT_BACKWARD_DKDV,
+    SHORT_BACKWARD_DQ,
+    SHORT_FORWARD,
+    is_short,
+)
+from .._common.sizes import round_up
 
-PIPELINED_FORWARD = {
-    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, in_registers=True, optimistic=True),
-    128: Pipeline(block_streamed=128, first_stages=2, second_stages=3, optimistic=True),
-    192: Pipeline(block_streamed=128, first_stages=2, second_stages=2, optimistic=True),
-    256: Pipeline(block_streamed=64, first_stages=2, second_stages=2, optimistic=True),
-}
-PIPELINED_BACKWARD_DQ = {
-    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
-    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, in_registers=True),
-    192: Pipeline(block_streamed=64, first_stages=3, second_stages=3),
-    256: Pipeline(block_streamed=32, first_stages=3, second_stages=2),
-}
-PIPELINED_BACKWARD_DKDV = {
-    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
-    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, registers=240),
-    192: Pipeline(block_streamed=32, first_stages=4, second_stages=4, registers=240),
-    256: Pipeline(block_streamed=32, first_stages=3, second_stages=2, gradients="k,v"),
-}
+# Five matmuls instead of seven. The jobs of a head follow one another, which takes long jobs and many to pay off.
 FUSED_BACKWARD = {
     64: Pipeline(block_streamed=128, first_stages=3, second_stages=3, registers=240, gradients="qkv"),
     128: Pipeline(block_streamed=64, first_stages=3, second_stages=3, registers=240, gradients="qkv"),
 }
-# Up to this many keys, a large share of the tiles is mixed, and smaller ones waste less.
-SHORT_KEYS = 1024
-SHORT_FORWARD = PIPELINED_FORWARD | {
-    64: Pipeline(
-        block_streamed=64, first_stages=8, second_stages=8, resident_stages=2, in_registers=True, optimistic=True
-    )
-}
-SHORT_BACKWARD_DQ = PIPELINED_BACKWARD_DQ | {
-    64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
-}
-SHORT_BACKWARD_DKDV = PIPELINED_BACKWARD_DKDV | {
-    64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
-}
-# Below this many queries or keys, a pipeline has no time to earn its set-up.
-SHORTEST_PIPELINED = 256
+SHORTEST_FUSED = 2048
+FEWEST_FUSED_ROUNDS = {False: 4, True: 12}
+"""By whether the call is causal, where the longest jobs come last."""
+
+# A brief call with no more jobs than this for each multiprocessor ends before a pipeline has earned its set-up.
+FEWEST_PIPELINED_ROUNDS = 1
+# A Hopper kernel may have this many times the rows of a portable one, which packs a group's heads, and still be faster.
+MOST_PIPELINED_PADDING = 1.4
 
 HOPPER_FORWARD = {
     64: Tiles(block_queries=128, block_keys=64, warps=4, stages=3, tma=True),
-    128: Tiles(block_queries=128, block_keys=128, warps=8, stages=3, tma=True),
+    128: Tiles(block_queries=128, block_keys=64, warps=8, stages=4, tma=True),
     256: Tiles(block_queries=128, block_keys=64, warps=8, stages=2, tma=True),
 }
 HOPPER_BACKWARD_DQ = {
     64: Tiles(block_queries=64, block_keys=64, warps=4, stages=3),
-    128: Tiles(block_queries=128, block_keys=64, warps=8, stages=3, tma=True),
+    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
     256: Tiles(block_queries=128, block_keys=32, warps=8, stages=2, tma=True),
 }
 HOPPER_BACKWARD_DKDV = {
@@ -57,45 +51,39 @@ HOPPER_BACKWARD_DKDV = {
     128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
     256: Tiles(block_queries=64, block_keys=64, warps=8, stages=2, tma=True),
 }
-# For all three kernels on any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
-PORTABLE = {
-    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
-    128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
-    256: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+# The forward pass of a brief call, or of at most 64 rows: queries times the heads of a group.
+HOPPER_SMALL = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=3),
+    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=3),
+    256: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
 }
-# Exact float32 products do not run on the tensor cores, and larger tiles spill.
-FLOAT32 = {
-    64: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
-    128: Tiles(block_queries=32, block_keys=32, warps=8, stages=1),
-    256: Tiles(block_queries=16, block_keys=16, warps=8, stages=1),
-}
-# With every key in one tile, the weights are rounded once, as in PyTorch's own kernels.
-ONE_KEY_TILE = Tiles(block_queries=64, block_keys=128, warps=4, stages=1)
-# Many queries against a short text, with heads of up to 64.
-SHORT_TEXT = Tiles(block_queries=128, block_keys=32, warps=4, stages=1)
-# Decoding, on any GPU. It is bound by memory, so the keys are split until there are enough programs.
-FEW_QUERIES = {
-    64: Tiles(block_queries=16, block_keys=64, warps=4, stages=3),
+# At most 16 rows, on any GPU.
+FEW_ROWS = {
+    64: Tiles(block_queries=16, block_keys=128, warps=4, stages=3),
     128: Tiles(block_queries=16, block_keys=64, warps=4, stages=3),
     256: Tiles(block_queries=16, block_keys=32, warps=4, stages=3),
 }
-FORCE = None
-LONGEST_UNLISTED = 1024
+# A brief call reads a mask of up to this many tokens in every program, which saves the launch that lists its tiles.
+LONGEST_UNLISTED = 2048
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
-TYPICAL_LENGTHS = (SHORT_KEYS, 2 * SHORT_KEYS, 255, 128, 64, 16)
+TYPICAL_LENGTHS = (4096, 2048, 1024, 512, 128, 64, 1)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
+    rows, width = problem.queries * problem.group, problem.width
     if problem.dtype == torch.float32:
-        return FLOAT32[problem.width]
-    if problem.keys <= ONE_KEY_TILE.block_keys and problem.width == 64 and problem.queries >= SHORT_KEYS:
-        return SHORT_TEXT
-    if 64 < problem.keys <= ONE_KEY_TILE.block_keys and problem.width <= 128:
-        return ONE_KEY_TILE
-    if problem.queries * problem.group <= FEW_QUERIES[problem.width].block_queries:
-        return FEW_QUERIES[problem.width]
-    return _select(SHORT_FORWARD if problem.keys <= SHORT_KEYS else PIPELINED_FORWARD, HOPPER_FORWARD, problem)
+        return (HOPPER_FLOAT32_FORWARD if problem.device.is_hopper and rows > 32 else FLOAT32)[width]
+    padding = round_up(problem.queries, RESIDENT_TOKENS) * problem.group / round_up(rows, 64)
+    # With narrow heads, three portable programs share a multiprocessor.
+    rounds = problem.count_rounds(problem.queries) / (3 if width == 64 else 1)
+    if suits_pipeline(problem, padding <= MOST_PIPELINED_PADDING, rounds if problem.keys <= LONGEST_UNLISTED else None):
+        return (SHORT_FORWARD if is_short(problem, problem.keys) else PIPELINED_FORWARD)[problem.pipelined_width]
+    if rows <= FEW_ROWS[width].block_queries:
+        return FEW_ROWS[width]
+    if not problem.device.is_hopper:
+        return PORTABLE[width]
+    return (HOPPER_SMALL if problem.is_brief or rows <= HOPPER_SMALL[width].block_queries else HOPPER_FORWARD)[width]
 
 
 def select_combine(splits: int) -> tuple[int, int]:
@@ -104,20 +92,37 @@ def select_combine(splits: int) -> tuple[int, int]:
 
 
 def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
-    return _select(
-        SHORT_BACKWARD_DQ if problem.keys <= SHORT_KEYS else PIPELINED_BACKWARD_DQ, HOPPER_BACKWARD_DQ, problem
-    )
+    pipelined = SHORT_BACKWARD_DQ if is_short(problem, problem.keys) else PIPELINED_BACKWARD_DQ
+    return _select_backward(pipelined, HOPPER_BACKWARD_DQ, HOPPER_FLOAT32_BACKWARD_DQ, problem)
 
 
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
-    return _select(
-        SHORT_BACKWARD_DKDV if problem.keys <= SHORT_KEYS else PIPELINED_BACKWARD_DKDV, HOPPER_BACKWARD_DKDV, problem
-    )
+    """If the row gives dq too, `select_backward_dq` is not asked."""
+    pipelined = SHORT_BACKWARD_DKDV if is_short(problem, problem.queries) else PIPELINED_BACKWARD_DKDV
+    if (
+        problem.group == 1
+        and problem.width in FUSED_BACKWARD
+        and (problem.key_size > 64) == (problem.width > 64)
+        and min(problem.queries, problem.keys) * problem.visible_share >= SHORTEST_FUSED
+        and problem.count_rounds(problem.keys) >= FEWEST_FUSED_ROUNDS[problem.causal]
+    ):
+        pipelined = FUSED_BACKWARD
+    return _select_backward(pipelined, HOPPER_BACKWARD_DKDV, HOPPER_FLOAT32_BACKWARD_DKDV, problem)
 
 
-def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], problem: Problem) -> Tiles | Pipeline:
-    if problem.dtype == torch.float32:
-        return FLOAT32[problem.width]
-    if problem.can_pipeline and min(problem.queries, problem.keys) >= SHORTEST_PIPELINED:
+def _select_backward(
+    pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], float32: dict[int, Tiles], problem: Problem
+) -> Tiles | Pipeline:
+    if suits_pipeline(problem, True, problem.count_rounds(max(problem.queries, problem.keys))):
         return pipelined[problem.pipelined_width]
+    if problem.dtype == torch.float32:
+        return (float32 if problem.device.is_hopper else FLOAT32)[problem.width]
     return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]
+
+
+def suits_pipeline(problem: Problem, fills_tiles: bool, rounds: float | None) -> bool:
+    return (
+        problem.can_pipeline
+        and fills_tiles
+        and (rounds is None or not problem.is_brief or rounds > FEWEST_PIPELINED_ROUNDS)
+    )

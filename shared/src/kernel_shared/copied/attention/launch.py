@@ -34,8 +34,8 @@ from .sum_splits import BLOCK_ROWS, sum_splits_kernel
 from .tiles import View
 from .work import KernelName, block_sizes
 
-# Three warpgroups share the register file equally at first, and then the loader's gives most of its share away.
-FIRST_REGISTERS = 168
+# By the programs on a multiprocessor. Three warpgroups start with this many each, and the loader's gives most away.
+_FIRST_REGISTERS = {1: 168, 2: 80}
 # Half of an H100's L2 cache, which is what one of its two partitions holds.
 _WAVE_BYTES = 24 << 20
 
@@ -74,6 +74,8 @@ def launch_attention(
     # Jobs in rotation come out even only if they are sorted by length throughout.
     in_rotation = isinstance(row, Pipeline) and schedule.order == IN_ROTATION.value
     wave = problem.batch * streamed[0].shape[2] if in_rotation else _heads_per_wave(*streamed)
+    if keys_resident and isinstance(row, Pipeline) and "q" in row.gradients:
+        wave = ceil_div(wave, 2)  # The float32 sums of dq are as large again.
     arguments["wave"] = ceil_div(wave, problem.group) if keys_resident else wave * (1 if packs_heads else problem.group)
     arguments["enable_fp_fusion"] = name != "forward"  # `softmax.py` says why.
 
@@ -88,7 +90,7 @@ def launch_attention(
             **arguments,
             first_descriptor=first,
             second_descriptor=second,
-            CONFIG=config._replace(optimistic=optimistic, mask_all=row.mask_all),
+            CONFIG=config._replace(optimistic=optimistic),
             num_warps=row.warps,
             num_stages=row.stages,
         )
@@ -99,9 +101,10 @@ def launch_attention(
     descriptors = [_gluon_descriptor(x, RESIDENT_TOKENS // 2) for x in resident]
     descriptors += [_gluon_descriptor(x, block_streamed) for x in streamed]
     fields = row._replace(optimistic=False)._asdict()
-    gradients = fields.pop("gradients")
+    gradients, first_registers = fields.pop("gradients"), _FIRST_REGISTERS[row.programs]
     config = config._replace(
         **fields,
+        loader_registers=3 * first_registers - 2 * row.registers,
         key_columns=pipelined_columns(problem.key_size),
         value_columns=pipelined_columns(problem.value_size),
         # The backward pass gives each query minus its log-sum-exp as a bias.
@@ -117,14 +120,14 @@ def launch_attention(
     for config, schedule in launches:
         recorder.launch(
             _find_kernel(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
-            min(jobs * splits, problem.device.multiprocessors),
+            min(jobs * splits, problem.device.multiprocessors * row.programs),
             *descriptors,
             *map(view, others),
             **arguments,
             schedule=schedule,
             CONFIG=config,
             num_warps=4,
-            maxnreg=FIRST_REGISTERS,
+            maxnreg=first_registers,
         )
 
 

@@ -28,7 +28,7 @@ from ..._common.attention.sm90.jobs import (
     post_stop,
     put_token_data,
 )
-from ..._common.attention.sm90.queues import ALL_REGISTERS, Queues, begin_tile, end_tile, load_resident, make_queues
+from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
 from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.tiles import View
 from . import blocks
@@ -232,5 +232,5 @@ def backward_dkdv_kernel_sm90(
             (_load_queries, (queues, sources, resident, streamed, CONFIG)),
         ],
         [4, 1],
-        [CONFIG.registers, ALL_REGISTERS - 2 * CONFIG.registers],
+        [CONFIG.registers, CONFIG.loader_registers],
     )

@@ -12,7 +12,7 @@ from ..._common.attention.sm90.backward_dq import DqOperands, backward_dq
 from ..._common.attention.sm90.jobs import (
     Job,
 )
-from ..._common.attention.sm90.queues import ALL_REGISTERS, make_queues
+from ..._common.attention.sm90.queues import make_queues
 from ..._common.attention.tiles import View
 from . import blocks
 from .blocks import (
@@ -74,5 +74,5 @@ def backward_dq_kernel_sm90(
             (load_keys, (queues, sources, resident, streamed, CONFIG)),
         ],
         [4, 1],
-        [CONFIG.registers, ALL_REGISTERS - 2 * CONFIG.registers],
+        [CONFIG.registers, CONFIG.loader_registers],
     )

@@ -12,7 +12,7 @@ from ..._common.attention.sm90.forward import ForwardOperands, forward
 from ..._common.attention.sm90.jobs import (
     Job,
 )
-from ..._common.attention.sm90.queues import ALL_REGISTERS, make_queues
+from ..._common.attention.sm90.queues import make_queues
 from ..._common.attention.softmax import FinishedRows
 from ..._common.attention.tiles import View
 from .blocks import (
@@ -71,5 +71,5 @@ def forward_kernel_sm90(
             (load_keys, (queues, sources, resident, streamed, CONFIG)),
         ],
         [4, 1],
-        [CONFIG.registers, ALL_REGISTERS - 2 * CONFIG.registers],
+        [CONFIG.registers, CONFIG.loader_registers],
     )

@@ -44,7 +44,9 @@ def assign_work(
     A wave of heads, whose keys fit in L2 together, goes through tile 0, then tile 1, and so on. With the longest
     tiles numbered first, the GPU ends on short ones.
     """
-    first_head = work // (heads_per_wave * tiles) * heads_per_wave
-    within_wave = work - first_head * tiles
-    wave = tl.minimum(heads_per_wave, heads - first_head)
+    # The one smaller wave goes first, where later jobs fill the gaps that its long ones leave.
+    rest = heads % heads_per_wave
+    later = work >= rest * tiles
+    first_head = tl.where(later, rest + (work - rest * tiles) // (heads_per_wave * tiles) * heads_per_wave, 0)
+    within_wave, wave = work - first_head * tiles, tl.where(later, heads_per_wave, rest)
     return first_head + within_wave % wave, within_wave // wave

@@ -37,7 +37,7 @@ def count_splits(name: KernelName, problem: Problem, row: Tiles | Pipeline, jobs
     tokens, heads = (problem.queries, problem.group) if keys_resident else (problem.keys, 1)
     step = block_sizes(row, keys_resident)[1]
     tiles = ceil_div(tokens, step)
-    at_once = problem.device.multiprocessors * (1 if isinstance(row, Pipeline) else max(8 // row.warps, 1))
+    at_once = problem.device.multiprocessors * (row.programs if isinstance(row, Pipeline) else max(8 // row.warps, 1))
     mean_share = problem.visible_share * (RAGGED_SHARE if masked else 1)
 
     def cost(splits: int) -> float:

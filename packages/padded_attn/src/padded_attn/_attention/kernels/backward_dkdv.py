@@ -19,9 +19,8 @@ from .tile_lists import Mask, is_real
 from .walk import (
     SCANNED_TOKENS,
     UNSPECIALIZED,
-    any_tile,
-    count_by_loop,
     is_in_order,
+    masked_tile,
     share_of_walk,
     survey_mask,
     walk_queries,
@@ -73,7 +72,6 @@ def backward_dkdv_kernel(
     wanted = True if key_mask is None else tl.max(real.to(tl.int32)) != 0
     first_member, members, share, shares = share_of_group(group, split, splits)
     walk = share_of_walk(walk_queries(query_lists, survey, start, wanted, causal_offset, CONFIG), share, shares)
-    whole_steps, masked_steps = count_by_loop(walk, CONFIG)
 
     key_sum = tl.full([CONFIG.block_keys, CONFIG.key_width], 0, tl.float32)
     value_sum = tl.full([CONFIG.block_keys, CONFIG.value_width], 0, tl.float32)
@@ -85,7 +83,7 @@ def backward_dkdv_kernel(
         deltas = row_field(row_data, batch_key_head * group + member, row_length, DELTA)
 
         number = whole_tile(query_lists, walk, 0)
-        for index in range(whole_steps):
+        for index in range(walk.whole_tiles):
             position = number * STEP
             number = whole_tile(query_lists, walk, index + 1)
             rows = position + tl.arange(0, STEP)
@@ -97,8 +95,8 @@ def backward_dkdv_kernel(
                 key_sum, value_sum, weights, values, query_tile, grads, delta, CONFIG
             )
 
-        for index in tl.range(masked_steps, num_stages=None if CONFIG.mask_all else 1):
-            position = any_tile(query_lists, walk, index) * STEP
+        for index in tl.range(walk.masked_tiles, num_stages=1):
+            position = masked_tile(query_lists, walk, index) * STEP
             rows = position + tl.arange(0, STEP)
             bias, delta = tl.load(biases + rows), tl.load(deltas + rows)
             live = bias != float("-inf")

@@ -16,7 +16,6 @@ from ..._common.attention.sm90.jobs import (
     DELTA,
     HIDDEN_KEY,
     HIDDEN_QUERY,
-    NO_WINDOW,
     POSITION,
     RESIDENT,
     Job,
@@ -33,7 +32,7 @@ from ..._common.attention.sm90.ordered_dq import (
     pass_turns_on,
     request_turn,
 )
-from ..._common.attention.sm90.queues import ALL_REGISTERS, Queues, begin_tile, end_tile, load_resident, make_queues
+from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
 from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.splits import locate_split, share_of_group
 from ..._common.attention.tiles import View
@@ -170,14 +169,14 @@ def backward_dkdv_kernel_sm90(
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
     dq = make_ordered_dq(dq_sums, dq_counters, k.dtype, CONFIG) if CONFIG.with_dq else None
-    operands = DkdvOperands(dk, dv, group, logit_options, NO_WINDOW, None, entries, dq)
+    operands = DkdvOperands(dk, dv, group, logit_options, None, None, entries, dq)
     sources = _Sources(
         sizes, wave, splits, schedule, key_mask, query_mask, key_lists, query_lists, listed, row_data, row_length
     )
     resident, streamed = (k, v) if CONFIG.with_dk else (k,), (q, grad_out)
     queues = make_queues(resident, streamed, CONFIG)
     await_earlier_kernels(CONFIG.starts_early)
-    SPARE: gl.constexpr = ALL_REGISTERS - 2 * CONFIG.registers
+    SPARE: gl.constexpr = CONFIG.loader_registers
     if CONFIG.with_dq:
         gl.warp_specialize(
             [

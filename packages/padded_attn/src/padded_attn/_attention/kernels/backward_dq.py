@@ -18,9 +18,8 @@ from .tile_lists import Mask, is_real
 from .walk import (
     SCANNED_TOKENS,
     UNSPECIALIZED,
-    any_tile,
-    count_by_loop,
     is_in_order,
+    masked_tile,
     share_of_walk,
     survey_mask,
     walk_keys,
@@ -88,12 +87,11 @@ def backward_dq_kernel(
     wanted, split = tl.max(live.to(tl.int32)) != 0, tl.program_id(0) % splits
     walk = walk_keys(key_lists, survey, start, start + CONFIG.block_queries - 1, wanted, causal_offset, CONFIG)
     walk = share_of_walk(walk, split, splits)
-    whole_steps, masked_steps = count_by_loop(walk, CONFIG)
     k_head, v_head = head_of(k, batch, head // group, 0, CONFIG), head_of(v, batch, head // group, 0, CONFIG)
 
     result = tl.full([CONFIG.block_queries, CONFIG.key_width], 0, tl.float32)
     number = whole_tile(key_lists, walk, 0)
-    for index in range(whole_steps):
+    for index in range(walk.whole_tiles):
         position = number * STEP
         number = whole_tile(key_lists, walk, index + 1)
         key_tile = load_whole_tile(k_head, first_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
@@ -101,8 +99,8 @@ def backward_dq_kernel(
         grad_logits = _grad_logits(query_tile, grads, key_tile, values, bias, delta, logit_options, CONFIG)
         result = add_product(result, grad_logits, key_tile, CONFIG)
 
-    for index in tl.range(masked_steps, num_stages=None if CONFIG.mask_all else 1):
-        position = any_tile(key_lists, walk, index) * STEP
+    for index in tl.range(walk.masked_tiles, num_stages=1):
+        position = masked_tile(key_lists, walk, index) * STEP
         columns = position + tl.arange(0, STEP)
         real_keys = is_real(key_mask, batch, columns, keys)
         key_tile = load_rows(k_head, position, real_keys, CONFIG.key_size, CONFIG.key_width)

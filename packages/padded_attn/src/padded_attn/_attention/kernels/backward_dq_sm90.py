@@ -11,10 +11,9 @@ from ..._common.attention.logits import LogitOptions
 from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.backward_dq import DqOperands, backward_dq
 from ..._common.attention.sm90.jobs import (
-    NO_WINDOW,
     Job,
 )
-from ..._common.attention.sm90.queues import ALL_REGISTERS, make_queues
+from ..._common.attention.sm90.queues import make_queues
 from ..._common.attention.tiles import View
 from . import row_data as row_layout
 from .key_loader_sm90 import Sources, load_keys
@@ -67,7 +66,7 @@ def backward_dq_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
-    operands = DqOperands(out, dq, logit_options, NO_WINDOW, _Destination(row_data, row_length, heads), entries)
+    operands = DqOperands(out, dq, logit_options, None, _Destination(row_data, row_length, heads), entries)
     sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, None, lse, grad_lse)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
@@ -79,5 +78,5 @@ def backward_dq_kernel_sm90(
             (load_keys, (queues, sources, resident, streamed, CONFIG)),
         ],
         [4, 1],
-        [CONFIG.registers, ALL_REGISTERS - 2 * CONFIG.registers],
+        [CONFIG.registers, CONFIG.loader_registers],
     )

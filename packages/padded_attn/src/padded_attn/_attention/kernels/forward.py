@@ -19,9 +19,8 @@ from .tile_lists import Mask, is_real
 from .walk import (
     SCANNED_TOKENS,
     UNSPECIALIZED,
-    any_tile,
-    count_by_loop,
     is_in_order,
+    masked_tile,
     share_of_walk,
     survey_mask,
     walk_keys,
@@ -71,21 +70,20 @@ def forward_kernel(
     wanted = True if query_mask is None else tl.max(real.to(tl.int32)) != 0
     walk = walk_keys(key_lists, survey, first_token, last_token, wanted, causal_offset, CONFIG)
     walk = share_of_walk(walk, split, splits)
-    whole_steps, masked_steps = count_by_loop(walk, CONFIG)
     k_head, v_head = head_of(k, batch, key_head, 0, CONFIG), head_of(v, batch, key_head, 0, CONFIG)
 
     state = start_softmax(CONFIG.block_queries, CONFIG.value_width)
     # Each tile's number is read a step early. Otherwise Triton would spend half of the pipeline's depth on it.
     number = whole_tile(key_lists, walk, 0)
-    for index in range(whole_steps):
+    for index in range(walk.whole_tiles):
         position = number * STEP
         number = whole_tile(key_lists, walk, index + 1)
         key_tile = load_whole_tile(k_head, first_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
         values = load_whole_tile(v_head, second_descriptor, position, STEP, CONFIG.value_size, CONFIG.value_width)
         state = add_tile(state, form_logits(row_products(query_tile, key_tile, CONFIG), logit_options), values, CONFIG)
 
-    for index in tl.range(masked_steps, num_stages=None if CONFIG.mask_all else 1):
-        position = any_tile(key_lists, walk, index) * STEP
+    for index in tl.range(walk.masked_tiles, num_stages=1):
+        position = masked_tile(key_lists, walk, index) * STEP
         columns = position + tl.arange(0, STEP)
         real_keys = is_real(key_mask, batch, columns, keys)
         key_tile = load_rows(k_head, position, real_keys, CONFIG.key_size, CONFIG.key_width)

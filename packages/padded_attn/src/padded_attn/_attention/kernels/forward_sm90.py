@@ -11,10 +11,9 @@ from ..._common.attention.logits import LOG2_E, LogitOptions
 from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.forward import ForwardOperands, forward
 from ..._common.attention.sm90.jobs import (
-    NO_WINDOW,
     Job,
 )
-from ..._common.attention.sm90.queues import ALL_REGISTERS, make_queues
+from ..._common.attention.sm90.queues import make_queues
 from ..._common.attention.softmax import FinishedRows
 from ..._common.attention.splits import Partials
 from ..._common.attention.tiles import View
@@ -61,7 +60,7 @@ def forward_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
-    operands = ForwardOperands(out, schedule, logit_options, NO_WINDOW, _Destination(lse, queries, heads), partials)
+    operands = ForwardOperands(out, schedule, logit_options, None, _Destination(lse, queries, heads), partials)
     sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, query_mask, None, None)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
@@ -73,5 +72,5 @@ def forward_kernel_sm90(
             (load_keys, (queues, sources, resident, streamed, CONFIG)),
         ],
         [4, 1],
-        [CONFIG.registers, ALL_REGISTERS - 2 * CONFIG.registers],
+        [CONFIG.registers, CONFIG.loader_registers],
     )

@@ -206,17 +206,8 @@ def masked_tile(lists: tl.tensor | None, walk: Walk, index: tl.tensor) -> tl.ten
 @triton.jit
 def any_tile(lists: tl.tensor | None, walk: Walk, index: tl.tensor) -> tl.tensor:
     """The tiles that need a mask, and then the whole ones."""
-    masked = masked_tile(lists, walk, tl.minimum(index, walk.masked_tiles))
-    return tl.where(
-        index < walk.masked_tiles, masked, whole_tile(lists, walk, tl.maximum(index - walk.masked_tiles, 0))
-    )
-
-
-@triton.jit
-def count_by_loop(walk: Walk, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The steps of a portable kernel's two loops: without a mask, and with one."""
-    if CONFIG.mask_all:
-        counts = 0, walk.masked_tiles + walk.whole_tiles
+    if index < walk.masked_tiles:
+        tile = masked_tile(lists, walk, index)
     else:
-        counts = walk.whole_tiles, walk.masked_tiles
-    return counts
+        tile = whole_tile(lists, walk, index - walk.masked_tiles)
+    return tile

@@ -13,12 +13,13 @@ from torch import Tensor
 
 from ..device import DeviceInfo
 from ..gluon import has_gluon
-from ..sizes import next_power_of_two
+from ..interpreter import is_interpreted
+from ..sizes import ceil_div, next_power_of_two
 
 RESIDENT_TOKENS = 128
 """The tokens that one job of a Hopper kernel holds."""
-BRIEF_WORK = 1e10
-"""In visible pairs times the heads' width. A forward pass of this size takes about 80 us on an H100."""
+BRIEF_PAIRS = 5e7
+"""Of a query and a key that it sees. A forward pass over this many takes 50 to 80 us on an H100."""
 
 
 class Problem(NamedTuple):
@@ -54,8 +55,11 @@ class Problem(NamedTuple):
     @property
     def is_brief(self) -> bool:
         """Whether a further launch would cost more than an optimistic softmax or a balanced schedule could save."""
-        pairs = self.batch * self.heads * self.queries * self.keys * self.visible_share
-        return pairs * self.width < BRIEF_WORK
+        return self.batch * self.heads * self.queries * self.keys * self.visible_share < BRIEF_PAIRS
+
+    def count_rounds(self, tokens: int) -> float:
+        """The Hopper jobs for each multiprocessor, if every query head has this many resident tokens."""
+        return self.batch * self.heads * ceil_div(tokens, RESIDENT_TOKENS) / self.device.multiprocessors
 
 
 class Tiles(NamedTuple):
@@ -66,8 +70,6 @@ class Tiles(NamedTuple):
     tma: bool = False
     optimistic: bool = False
     """forgetting_attn's forward pass in bf16 only: try the softmax without a running maximum first."""
-    mask_all: bool = False
-    """padded_attn only: mask every tile, so that one short loop with prefetching visits them all."""
 
 
 class Pipeline(NamedTuple):
@@ -79,11 +81,13 @@ class Pipeline(NamedTuple):
     """Buffers for v, or for the incoming gradient."""
     resident_stages: int = 1
     registers: int = 232
-    """For each thread of the math warpgroups: 232 or 240. The loader gets what is left."""
+    """For each thread of the math warpgroups: 232 or 240, or 104 with two `programs`. The loader gets what is left."""
     in_registers: bool = False
     """Whether the resident tiles move to registers, which saves shared memory's bandwidth."""
     optimistic: bool = False
     """The forward pass in bf16 only: try the softmax without a running maximum first."""
+    programs: int = 1
+    """On each multiprocessor. With two, one hides the start and the end of the other's jobs."""
     gradients: str = "kv"
     """Those that the keys' kernel gives. With "q" no other kernel is needed. "k,v" is one launch for each."""
 
@@ -101,7 +105,6 @@ class Config(NamedTuple):
     precision: str
     starts_early: bool = False
     optimistic: bool = False
-    mask_all: bool = False
     # The rest is for the Hopper kernels. It starts with a `Pipeline`'s fields.
     block_streamed: int = 0
     first_stages: int = 0
@@ -109,6 +112,8 @@ class Config(NamedTuple):
     resident_stages: int = 0
     registers: int = 0
     in_registers: bool = False
+    programs: int = 0
+    loader_registers: int = 0
     with_dq: bool = False
     with_dk: bool = False
     with_dv: bool = False
@@ -139,12 +144,15 @@ def make_config(problem: Problem, block_queries: int, block_keys: int, *tensors:
 
 
 def _precision(problem: Problem) -> str:
-    """Three TF32 products give float32's accuracy on the tensor cores, as in PyTorch's own attention."""
+    """A float32 number is the sum of three bf16 ones, and six of their nine products give float32's accuracy.
+
+    That is as much work for the tensor cores as three TF32 products, and on an H100 is both faster and more accurate.
+    """
     if problem.dtype != torch.float32:
         return "ieee"
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
-    return "tf32x3" if problem.device.vendor == "nvidia" else "ieee"
+    return "bf16x6" if problem.device.has_bf16 and not is_interpreted() else "ieee"
 
 
 def padded_width(size: int) -> int:

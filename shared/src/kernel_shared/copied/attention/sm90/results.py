@@ -42,8 +42,10 @@ def store_result(
     for index in gl.static_range(len(result)):
         part = result[index]
         pointers, exists = row_addresses(head, job, GROUP, SIZE, index * result[0].shape[1], part.shape[1])
-        values = gl.where(as_rows_of(live, part), part, 0.0).to(head.pointer.dtype.element_ty)
-        gl.store(pointers, gl.convert_layout(values, memory_layout(part.shape[1])), exists)
+        values = gl.convert_layout(part.to(head.pointer.dtype.element_ty), memory_layout(part.shape[1]))
+        # Two stores take fewer instructions than choosing every element.
+        gl.store(pointers, values, exists & as_rows_of(live, values))
+        gl.store(pointers, gl.zeros_like(values), exists & ~as_rows_of(live, values))
 
 
 @gluon.jit

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..logits import LogitOptions
 from ..schedule import Schedule
@@ -27,6 +26,7 @@ from .warpgroup import (
     Tile,
     as_operand,
     as_rows_of,
+    await_scores,
     is_visible,
     masked_tiles,
     no_partial_sums,
@@ -50,7 +50,7 @@ class ForwardOperands(NamedTuple):
     out: View
     schedule: Schedule
     logit_options: LogitOptions
-    window: gl.tensor
+    window: gl.tensor | None
     destination: gl.tuple
     """For `save_rows(destination, job, rows, finished)`, which stores the log-sum-exp."""
     partials: Partials | None
@@ -87,6 +87,8 @@ def forward(
     jobs, queries, keys, values = queues.jobs, queues.resident[0], queues.first, queues.second
     options = operands.logit_options
     DTYPE: gl.constexpr = values.buffers.dtype
+    # With two programs on a multiprocessor there are too few registers for it, and other warps fill the gaps.
+    OVERLAP: gl.constexpr = CONFIG.programs == 1
     gl.static_assert(
         values.buffers.dtype == gl.bfloat16 or not CONFIG.optimistic, "optimistic weights need float32's range"
     )
@@ -106,9 +108,9 @@ def forward(
                 if index > 0:
                     out = _add_values(out, weights, values, count - 1)
                 wait_full(keys.ring, count)
-                scores = warpgroup_mma_wait(0, deps=[start_product(q, keys.ring, count, CONFIG)])
                 tile = Tile(jobs, job_count, keys, count)
-                logits = tile_logits(scores, options, None, tile, True, GROUP, CONFIG)
+                scores, column_bias = await_scores(start_product(q, keys.ring, count, CONFIG), 0, tile, CONFIG)
+                logits = tile_logits(scores, options, None, column_bias, tile, True, GROUP, CONFIG)
                 logits = gl.where(is_visible(tile, operands.window, False, GROUP, CONFIG), logits, float("-inf"))
                 exact_weights, rescale, row_max = advance_softmax(row_max, logits)
                 sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
@@ -123,12 +125,15 @@ def forward(
             fixed_bias = (-row_max if row_bias is None else row_bias - row_max) if CONFIG.optimistic else None
             wait_full(keys.ring, count, count < stop)
             for _ in range(count, stop):
+                if not OVERLAP:
+                    out = _add_values(out, weights, values, count - 1)
                 pending_scores = start_product(q, keys.ring, count, CONFIG)
-                wait_full(values, count - 1)
-                pending_out = start_adding(out, weights, values, count - 1)
-                scores = warpgroup_mma_wait(len(out), deps=[pending_scores])
+                if OVERLAP:
+                    wait_full(values, count - 1)
+                    pending_out = start_adding(out, weights, values, count - 1)
                 tile = Tile(jobs, job_count, keys, count)
-                logits = tile_logits(scores, options, fixed_bias, tile, False, GROUP, CONFIG)
+                scores, column_bias = await_scores(pending_scores, len(out) if OVERLAP else 0, tile, CONFIG)
+                logits = tile_logits(scores, options, fixed_bias, column_bias, tile, False, GROUP, CONFIG)
                 release(keys.ring, count, ONLY_ASYNC=True)
                 if CONFIG.optimistic:
                     exact_weights = gl.exp2(logits)
@@ -138,9 +143,11 @@ def forward(
                     exact_weights, rescale, row_max = advance_softmax(row_max, logits, row_bias)
                     sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
                 wait_full(keys.ring, count + 1, count + 1 < stop)  # It does the work of `pin_next_wait` too.
-                out, held = await_totals(pending_out, (weights, exact_weights))
-                release(values, count - 1, ONLY_ASYNC=True)
-                weights = as_operand(held[1], DTYPE, out[0])
+                if OVERLAP:
+                    out, held = await_totals(pending_out, (weights, exact_weights))
+                    release(values, count - 1, ONLY_ASYNC=True)
+                    exact_weights = held[1]
+                weights = as_operand(exact_weights, DTYPE, out[0])
                 if not CONFIG.optimistic:
                     out = scale_rows(out, rescale)
                 count += 1

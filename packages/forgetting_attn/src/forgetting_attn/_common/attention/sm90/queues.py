@@ -6,12 +6,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..launch import FIRST_REGISTERS
 from .jobs import GROUP_ROWS, Channel, job_channel, with_token_data
 from .rings import Ring, load_tile, publish, tile_ring
-
-ALL_REGISTERS = gl.constexpr(3 * FIRST_REGISTERS)
-"""For one thread of each warpgroup. The loader gets what the math warpgroups leave."""
 
 
 class Queues(NamedTuple):
@@ -28,7 +24,7 @@ class Queues(NamedTuple):
 def make_queues(resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr) -> Queues:
     """Takes the descriptors of the resident tensors, and of the two streamed ones."""
     gl.static_assert(
-        CONFIG.registers % 8 == 0 and ALL_REGISTERS - 2 * CONFIG.registers >= 24,
+        CONFIG.registers % 8 == 0 and CONFIG.loader_registers >= 24,
         "setmaxnreg takes multiples of 8 from 24 up",
     )
     gl.static_assert(CONFIG.first_stages >= 2 and CONFIG.second_stages >= 2, "a tile is awaited while the last is held")

@@ -69,7 +69,12 @@ def tile_ring(
 
 @gluon.jit
 def stage(ring: Ring, count: gl.tensor) -> gl.tensor:
-    return (gl.cast(count, gl.uint32) % ring.full.shape[0]).to(gl.int32)
+    STAGES: gl.constexpr = ring.full.shape[0]
+    if STAGES & (STAGES - 1) != 0:
+        # It is never negative. Without this, Triton 3.6 gives every address in the stage a loop counter of its own,
+        # and the five-matmul kernel spills them.
+        count = gl.abs(count)
+    return (gl.cast(count, gl.uint32) % STAGES).to(gl.int32)
 
 
 @gluon.jit

@@ -22,6 +22,8 @@ from .rings import pin_next_wait, release, rewrite, wait_full
 from .warpgroup import (
     Tile,
     as_operand,
+    await_scores,
+    has_hidden,
     is_visible,
     masked_tiles,
     no_partial_sums,
@@ -43,7 +45,7 @@ class DkdvOperands(NamedTuple):
     dv: View
     group: gl.tensor
     logit_options: LogitOptions
-    window: gl.tensor
+    window: gl.tensor | None
     destination: gl.tuple | None
     """For `save_columns(destination, job, rows, sums of dS, GROUP)`, if the package wants each loaded job's sums."""
     entries: gl.tensor | None
@@ -90,18 +92,22 @@ def _step(
     if CONFIG.with_dk:
         pending_grads = start_product(held.v, grad_outs, count, CONFIG)
 
-    scores = warpgroup_mma_wait(len(held.v.parts) if CONFIG.with_dk else 0, deps=[pending_scores])
+    scores, column_bias = await_scores(pending_scores, len(held.v.parts) if CONFIG.with_dk else 0, tile, CONFIG)
     row_bias = held.bias if CONFIG.resident_bias else None
-    logits = tile_logits(scores, operands.logit_options, row_bias, tile, MASKED, GROUP, CONFIG)
+    logits = tile_logits(scores, operands.logit_options, row_bias, column_bias, tile, MASKED, GROUP, CONFIG)
     if MASKED:
         logits = gl.where(is_visible(tile, operands.window, True, GROUP, CONFIG), logits, float("-inf"))
     weights = gl.exp2(logits)
 
     key_sums, for_dv, for_dk = sums.grad_logits, None, None
     if CONFIG.with_dk:
+        if CONFIG.block_streamed <= 64:  # As in `await_scores`.
+            delta = streamed_data(queries, count, DELTA)
         pin_next_wait(grad_outs, count)
         grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
-        grad_logits = logits_gradient(weights, grad_weights, streamed_data(queries, count, DELTA)[None, :])
+        if CONFIG.block_streamed > 64:
+            delta = streamed_data(queries, count, DELTA)
+        grad_logits = logits_gradient(weights, grad_weights, delta[None, :])
         key_sums += partial_sums(grad_logits)
         for_dk = as_operand(grad_logits, grad_outs.buffers.dtype, sums.dk[0])
     if CONFIG.with_dv:
@@ -167,7 +173,7 @@ def backward_dkdv(
                 if CONFIG.with_dk
                 else None
             )
-            all_real = gl.max(resident_positions(jobs, job_count, GROUP, CONFIG), 0) != HIDDEN_KEY
+            all_real = not has_hidden(own_positions(jobs, job_count, GROUP), HIDDEN_KEY)
             if CONFIG.with_dq and not all_real:
                 rewrite(keys, k.count, zero_rows, (own_positions(jobs, job_count, GROUP), HIDDEN_KEY))
             for member in range(job.members):

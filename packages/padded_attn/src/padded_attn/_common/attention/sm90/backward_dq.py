@@ -26,6 +26,7 @@ from .rings import Ring, pin_next_wait, release, wait_full
 from .warpgroup import (
     Tile,
     as_operand,
+    await_scores,
     is_visible,
     masked_tiles,
     no_partial_sums,
@@ -43,7 +44,7 @@ class DqOperands(NamedTuple):
     out: View
     dq: View
     logit_options: LogitOptions
-    window: gl.tensor
+    window: gl.tensor | None
     destination: gl.tuple
     """For `save_rows(destination, job, rows, bias, delta, sums of dS)`, which stores what the keys' kernel needs."""
     entries: gl.tensor | None
@@ -100,8 +101,8 @@ def _step(
     wait_full(values, count)
     pending_grads = start_product(held.grad_out, values, count, CONFIG)
 
-    scores = warpgroup_mma_wait(len(held.grad_out.parts), deps=[pending_scores])
-    weights = gl.exp2(tile_logits(scores, operands.logit_options, held.bias, tile, MASKED, GROUP, CONFIG))
+    scores, column_bias = await_scores(pending_scores, len(held.grad_out.parts), tile, CONFIG)
+    weights = gl.exp2(tile_logits(scores, operands.logit_options, held.bias, column_bias, tile, MASKED, GROUP, CONFIG))
     pin_next_wait(values, count)
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
     release(values, count, ONLY_ASYNC=True)

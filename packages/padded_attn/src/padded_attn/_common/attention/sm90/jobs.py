@@ -11,7 +11,7 @@ log-sum-exp. If both sides have one, a masked tile splits them, so that large pa
 
     q.k + (resident COARSE + streamed COARSE) + (resident FINE + streamed BIAS)
 
-In a masked tile a query sees a key if `0 <= query POSITION - key POSITION < window`.
+In a masked tile a query sees a key if `0 <= query POSITION - key POSITION < window`, where `None` is no limit.
 """
 
 from typing import NamedTuple
@@ -35,7 +35,6 @@ FINE = gl.constexpr(4)
 # The POSITION of a token that takes no part. Its data may be anything, and its results are zero.
 HIDDEN_QUERY = gl.constexpr(-1)
 HIDDEN_KEY = gl.constexpr(2**31 - 1)
-NO_WINDOW = gl.constexpr(2**31 - 1)
 
 _JOB_STAGES = gl.constexpr(4)
 _JOB_WORDS = gl.constexpr(16)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..logits import LogitOptions, form_logits
 from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, POSITION, Channel, Job, token_data
@@ -104,25 +105,41 @@ def streamed_positions(stream: Channel, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def await_scores(
+    pending: gl.tensor, LATER: gl.constexpr, tile: Tile, CONFIG: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """The product that was started before the LATER ones, and the streamed BIAS if there is one.
+
+    Shared memory answers slowly while matmuls run, so the bias is asked for first if there are registers to hold it.
+    """
+    if CONFIG.block_streamed <= 64:
+        bias = streamed_data(tile.stream, tile.count, BIAS)
+    scores = warpgroup_mma_wait(LATER, deps=[pending])
+    if CONFIG.block_streamed > 64:
+        bias = streamed_data(tile.stream, tile.count, BIAS)
+    return scores, bias
+
+
+@gluon.jit
 def tile_logits(
     scores: gl.tensor,
     options: LogitOptions,
     row_bias: gl.tensor | None,
+    column_bias: gl.tensor | None,
     tile: Tile,
     MASKED: gl.constexpr,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    """The logits as `jobs.py` defines them, unmasked. `row_bias` stands for the resident BIAS, held in registers."""
+    """The logits as `jobs.py` defines them, unmasked. The biases stand for the resident and the streamed BIAS."""
     if MASKED and CONFIG.resident_bias and CONFIG.streamed_bias:
         coarse = resident_data(tile.jobs, tile.job_count, COARSE, GROUP, CONFIG)[:, None]
         coarse += streamed_data(tile.stream, tile.count, COARSE)[None, :]
         fine = resident_data(tile.jobs, tile.job_count, FINE, GROUP, CONFIG)[:, None]
-        fine += streamed_data(tile.stream, tile.count, BIAS)[None, :]
+        fine += column_bias[None, :]
         logits = form_logits(scores, options, coarse + fine)
     elif CONFIG.streamed_bias:
-        column_bias = streamed_data(tile.stream, tile.count, BIAS)[None, :]
-        logits = form_logits(scores, options, column_bias, None if row_bias is None else row_bias[:, None])
+        logits = form_logits(scores, options, column_bias[None, :], None if row_bias is None else row_bias[:, None])
     else:
         logits = form_logits(scores, options, None if row_bias is None else row_bias[:, None])
     return logits
@@ -130,13 +147,17 @@ def tile_logits(
 
 @gluon.jit
 def is_visible(
-    tile: Tile, window: gl.tensor, KEYS_RESIDENT: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
+    tile: Tile, window: gl.tensor | None, KEYS_RESIDENT: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
     """The mask of a masked tile."""
     rows = resident_positions(tile.jobs, tile.job_count, GROUP, CONFIG)[:, None]
     columns = streamed_positions(tile.stream, tile.count)[None, :]
-    distance = columns - rows if KEYS_RESIDENT else rows - columns
-    return distance.to(gl.uint32) < gl.to_tensor(window).to(gl.uint32)
+    queries, keys = (columns, rows) if KEYS_RESIDENT else (rows, columns)
+    if window is None:
+        visible = queries >= keys
+    else:
+        visible = (queries - keys).to(gl.uint32) < window.to(gl.uint32)
+    return visible
 
 
 @gluon.jit
@@ -153,10 +174,18 @@ def zero_rows(tile: gl.shared_memory_descriptor, positions: gl.shared_memory_des
 
 
 @gluon.jit
+def has_hidden(positions: gl.shared_memory_descriptor, HIDDEN: gl.constexpr) -> gl.tensor:
+    """Each warp reads them all, so that none waits for another."""
+    own = positions.load(gl.SliceLayout(0, gl.BlockedLayout([1, positions.shape[0] // 32], [1, 32], [4, 1], [1, 0])))
+    return gl.max((own.to(gl.int32, bitcast=True) == HIDDEN).to(gl.int32), 0) != 0
+
+
+@gluon.jit
 def zero_hidden_rows(ring: Ring, stream: Channel, count: gl.tensor, HIDDEN: gl.constexpr) -> None:
     """Zero a tile's hidden tokens, since a weight of zero would not remove a NaN.
 
     Both warpgroups do this and write the same values, so neither has to wait for the other.
     """
-    if gl.max((streamed_positions(stream, count) == HIDDEN).to(gl.int32), 0) != 0:
-        rewrite(ring, count, zero_rows, (token_data(stream, count, POSITION), HIDDEN))
+    positions = token_data(stream, count, POSITION)
+    if has_hidden(positions, HIDDEN):
+        rewrite(ring, count, zero_rows, (positions, HIDDEN))

@@ -1,0 +1,73 @@
+# A copy of shared/src/kernel_shared/copied/attention/tables.py. Edit that file and run `nox -s sync`.
+"""The tile tables that both attention packages select from, by the heads' width. Tile sizes must divide 128."""
+
+from .config import Pipeline, Problem, Tiles
+
+PIPELINED_FORWARD = {
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, in_registers=True, optimistic=True),
+    128: Pipeline(block_streamed=128, first_stages=2, second_stages=3, optimistic=True),
+    192: Pipeline(block_streamed=128, first_stages=2, second_stages=2, optimistic=True),
+    256: Pipeline(block_streamed=64, first_stages=2, second_stages=2, optimistic=True),
+}
+PIPELINED_BACKWARD_DQ = {
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, in_registers=True),
+    192: Pipeline(block_streamed=64, first_stages=3, second_stages=3),
+    256: Pipeline(block_streamed=32, first_stages=2, second_stages=2),
+}
+PIPELINED_BACKWARD_DKDV = {
+    64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4),
+    192: Pipeline(block_streamed=32, first_stages=4, second_stages=4, registers=240),
+    256: Pipeline(block_streamed=32, first_stages=2, second_stages=2, gradients="k,v"),
+}
+# In a job of up to this many tokens, much of the time goes to its start, its end and its masked tiles.
+SHORT_JOB = 1024
+SHORT_FORWARD = PIPELINED_FORWARD | {
+    64: Pipeline(
+        block_streamed=64,
+        first_stages=3,
+        second_stages=3,
+        resident_stages=2,
+        registers=104,
+        optimistic=True,
+        programs=2,
+    ),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, resident_stages=2, optimistic=True),
+}
+SHORT_BACKWARD_DQ = PIPELINED_BACKWARD_DQ | {
+    64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
+}
+SHORT_BACKWARD_DKDV = PIPELINED_BACKWARD_DKDV | {
+    64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
+}
+
+# For all three kernels on any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
+PORTABLE = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
+    128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    256: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+}
+# A float32 operand is three bf16 ones, and larger tiles spill.
+FLOAT32 = {
+    64: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+    128: Tiles(block_queries=32, block_keys=32, warps=8, stages=1),
+    256: Tiles(block_queries=16, block_keys=16, warps=8, stages=1),
+}
+# Hopper's own matmuls need a resident tile of 64.
+HOPPER_FLOAT32_FORWARD = FLOAT32 | {
+    64: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+}
+HOPPER_FLOAT32_BACKWARD_DQ = FLOAT32 | {
+    64: Tiles(block_queries=64, block_keys=32, warps=4, stages=1),
+    128: Tiles(block_queries=128, block_keys=32, warps=8, stages=1),
+}
+HOPPER_FLOAT32_BACKWARD_DKDV = FLOAT32 | {
+    64: Tiles(block_queries=32, block_keys=64, warps=4, stages=1),
+    128: Tiles(block_queries=32, block_keys=64, warps=4, stages=1),
+}
+
+
+def is_short(problem: Problem, streamed_tokens: int) -> bool:
+    return streamed_tokens * problem.visible_share <= SHORT_JOB
