@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from kernel_shared import assert_close
-from kernel_shared.testing import force_family, output_and_grads
+from kernel_shared.testing import force_family, forget_prepared_calls, output_and_grads, prefer_family
 from padded_attn import padded_attention, reference
-from padded_attn._attention import tuning
+from padded_attn._attention import launch_pass, tuning
 
 
 @pytest.fixture(params=["portable", "pipelined"])
@@ -13,6 +13,36 @@ def kernels(request, device, monkeypatch):
     launched = force_family(request.param, tuning, device, monkeypatch)
     yield request.param
     assert launched, f"no {request.param} kernel ran"
+
+
+@pytest.fixture
+def nothing_is_brief(monkeypatch, force_splits):
+    """Make small calls run as large ones do: unsplit, with tile lists, claimed jobs and the optimistic softmax."""
+    monkeypatch.setattr("padded_attn._common.attention.config.BRIEF_PAIRS", 0)
+    force_splits(1)
+
+
+@pytest.fixture
+def force_splits(monkeypatch):
+    def force(count):
+        """The keys' kernel splits a head's queries only in whole multiples of the group."""
+
+        def count_splits(name, problem, *_, **__):
+            return count - count % problem.group if name == "backward_dkdv" and count > problem.group else count
+
+        monkeypatch.setattr(launch_pass, "count_splits", count_splits)
+        forget_prepared_calls()
+
+    return force
+
+
+@pytest.fixture
+def force_fused_backward(device, monkeypatch):
+    def force():
+        prefer_family("pipelined", tuning, device, monkeypatch)
+        monkeypatch.setattr(tuning, "select_backward_dkdv", lambda problem: tuning.FUSED_BACKWARD[problem.width])
+
+    return force
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ from kernel_shared.testing import output_and_grads
 from padded_attn import padded_attention, reference
 
 each_family = pytest.mark.usefixtures("kernels")
+# Only calls that are not brief try the optimistic softmax.
+pytestmark = pytest.mark.usefixtures("nothing_is_brief")
 
 
 @each_family
@@ -54,7 +56,9 @@ def test_huge_equal_logits_give_the_mean(make_inputs, dtype, size, sign):
 
 
 @pytest.mark.parametrize("size", [1000, 133120])
-def test_huge_equal_logits_give_the_mean_with_the_keys_split(make_inputs, make_mask, launched, size):
+@each_family
+def test_huge_equal_logits_give_the_mean_with_the_keys_split(make_inputs, make_mask, force_splits, launched, size):
+    force_splits(3)
     q, k, v = make_inputs(keys=600, heads=(1, 1), dtype=torch.bfloat16, queries=1)
     out = padded_attention(q.fill_(size), k.fill_(size), v, make_mask(600, [(0, 65)]))
     assert_close(out, v[:, :65].double().mean(1, keepdim=True))

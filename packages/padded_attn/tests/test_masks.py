@@ -21,17 +21,21 @@ PATTERNS = {
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("listed", [False, True])
 @pytest.mark.parametrize("pattern", PATTERNS)
-def test_one_mask_for_queries_and_keys(make_inputs, make_mask, check, pattern, causal):
+def test_one_mask_for_queries_and_keys(make_inputs, make_mask, check, monkeypatch, launched, pattern, listed, causal):
+    monkeypatch.setattr(tuning, "LONGEST_UNLISTED", 0 if listed else 400)
     mask = make_mask(400, PATTERNS[pattern])
     check(make_inputs(1, 400, (1, 1), dtype=torch.bfloat16), mask, query_mask=mask, causal=causal, atol=1e-5)
+    assert ("tile_lists_kernel" in launched) == listed
 
 
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("masked", ["keys", "queries", "both", "neither"])
 @pytest.mark.parametrize(("queries", "keys"), [(140, 400), (400, 140)])
-def test_unequal_lengths(device, make_inputs, check, queries, keys, masked, causal):
+def test_unequal_lengths(device, make_inputs, check, monkeypatch, queries, keys, masked, causal):
+    monkeypatch.setattr(tuning, "LONGEST_UNLISTED", 0)
     key_mask, query_mask = (torch.rand(1, length, device=device) > 0.3 for length in (keys, queries))
     key_mask[:, :70] = query_mask[:, -70:] = False
     key_mask[:, 128:384] = query_mask[:, 128:256] = True
@@ -57,6 +61,12 @@ def test_each_row_of_a_batch_has_its_own_mask(make_inputs, make_mask, check):
     check(make_inputs(3, 300, (2, 2)), mask, query_mask=mask)
 
 
+@pytest.mark.usefixtures("kernels")
+def test_an_unlisted_mask_longer_than_one_step_of_its_scan(make_inputs, make_mask, check, launched):
+    check(make_inputs(2, 1100, (1, 1), queries=3), make_mask(1100, [(1030, 1090)], [(250, 1024), (1025, 1100)]))
+    assert "tile_lists_kernel" not in launched
+
+
 def test_a_mask_longer_than_one_step_of_its_listing(make_inputs, make_mask, check):
     check(make_inputs(1, 16500, (1, 1), queries=2), make_mask(16500, [(5, 200), (8100, 8330), (16380, 16500)]))
 
@@ -65,18 +75,6 @@ def test_a_mask_longer_than_one_step_of_its_listing(make_inputs, make_mask, chec
 def test_one_query_after_left_padding(make_inputs, make_mask, check, keys):
     mask = make_mask(keys, [(keys // 2, keys)], [(0, keys)], [])
     check(make_inputs(3, keys, (6, 2), queries=1), mask, causal=True, atol=1e-5)
-
-
-@pytest.mark.parametrize(("queries", "heads"), [(1, (6, 2)), (1, (2, 2)), (5, (2, 1))])
-def test_few_queries_with_the_keys_split(make_inputs, make_mask, monkeypatch, queries, heads):
-    monkeypatch.setattr(tuning, "SPLIT_PROGRAMS_PER_MULTIPROCESSOR", 100)
-    inputs = make_inputs(4, 800, heads, queries=queries)
-    mask = make_mask(800, [(70, 300), (330, 800)], [(798, 800)], [], [(0, 800)])
-    options = {"query_mask": make_mask(queries, *[[(0, 5)]] * 3, []), "causal": True, "return_lse": True}
-    expected = reference.padded_attention(*(x.double() for x in inputs), mask, **options)
-    inputs[1][~mask] = inputs[2][~mask] = torch.nan
-    for got, wanted in zip(padded_attention(*inputs, mask, **options), expected, strict=True):
-        assert_close(got, wanted)
 
 
 @pytest.mark.parametrize("hidden", [100, torch.nan])

@@ -5,7 +5,7 @@ import torch
 from kernel_shared.testing import prefer_family, runs_hopper_kernels
 from padded_attn._attention import tuning
 
-SIZES = [(64, 64), (128, 128), (72, 72), (64, 128), (16, 40), (7, 7), (256, 256)]
+SIZES = [(64, 64), (128, 128), (72, 72), (64, 128), (16, 40), (7, 7), (256, 256), (192, 128), (96, 96)]
 
 
 def random_mask(draws, device, batch, length):
@@ -18,19 +18,24 @@ def random_mask(draws, device, batch, length):
     return torch.stack(rows)
 
 
-def test_attention(draws, device, make_inputs, check, monkeypatch):
+def test_attention(draws, device, make_inputs, check, monkeypatch, force_splits, force_fused_backward):
     if draws.form(False, True) and runs_hopper_kernels(device):
         prefer_family("pipelined", tuning, device, monkeypatch)
     dtype, sizes = draws.form(torch.float16, torch.bfloat16, torch.bfloat16, torch.float32), draws.form(*SIZES)
     heads, longest = draws.form((1, 1), (2, 2), (3, 1), (4, 2)), 1500 if device.type == "cuda" else 270
     batch, keys = draws.integer(1, 3 if device.type == "cuda" else 2), draws.integer(1, longest)
     queries = draws.choice(keys, keys, draws.integer(1, longest), draws.integer(1, 16))
-    if draws.form_number == 0:  # A decoding step, with enough keys to be split.
-        queries, keys = 1, keys + 512
-    inputs = draws.relaid(*make_inputs(batch, keys, heads, sizes, dtype, queries))
+    monkeypatch.setattr(tuning, "LONGEST_UNLISTED", draws.choice(0, longest))
+    monkeypatch.setattr("padded_attn._common.attention.config.BRIEF_PAIRS", draws.choice(0, torch.inf))
+    force_splits(3 if draws.form_number == 0 else draws.choice(1, 1, 2, 5))
+    if draws.form_number % 4 == 1 and runs_hopper_kernels(device):
+        force_fused_backward()
+        inputs = make_inputs(batch, keys, heads, draws.form(*SIZES[:3]), torch.bfloat16, queries)
+    else:
+        inputs = draws.relaid(*make_inputs(batch, keys, heads, sizes, dtype, queries))
     mask_dtype = draws.form(torch.bool, torch.bool, torch.int64)
     masks = draws.relaid(*(random_mask(draws, device, batch, length).to(mask_dtype) for length in (keys, queries)))
     key_mask, query_mask = (draws.form(mask, mask, None) for mask in masks)
     options = {"causal": draws.choice(False, True), "scale": draws.choice(None, None, 0.05)}
     # Where a query sees one key, dq and dk cancel to zero.
-    check(inputs, key_mask, torch.finfo(dtype).eps / 16 + 1e-6, query_mask=query_mask, **options)
+    check(inputs, key_mask, torch.finfo(inputs[0].dtype).eps / 16 + 1e-6, query_mask=query_mask, **options)

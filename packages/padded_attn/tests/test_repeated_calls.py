@@ -42,7 +42,7 @@ def test_repeated_calls_see_new_tensors_and_layouts(device, make_inputs, mask_sh
     assert padded_attention(inputs[0].requires_grad_(), *inputs[1:], mask, return_lse=True)[0].grad_fn
 
 
-@pytest.mark.usefixtures("kernels")
+@pytest.mark.usefixtures("kernels", "nothing_is_brief")
 def test_training_under_autocast_is_prepared_once_and_lists_the_masks_once(device, make_inputs, make_mask, launched):
     inputs, mask = make_inputs(keys=140, heads=(1, 1), dtype=torch.float32), make_mask(140, [(3, 135)])
 
@@ -57,7 +57,7 @@ def test_training_under_autocast_is_prepared_once_and_lists_the_masks_once(devic
     assert not prepared
 
 
-@pytest.mark.usefixtures("kernels")
+@pytest.mark.usefixtures("kernels", "nothing_is_brief")
 def test_a_graph_that_is_kept_gives_its_gradients_again(make_inputs, make_mask):
     inputs = [x.requires_grad_() for x in make_inputs(2, 140, (2, 2))]
     out = padded_attention(*inputs, make_mask(140, [(0, 140)], [(9, 99)]))

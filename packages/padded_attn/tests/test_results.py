@@ -7,9 +7,18 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, prefer_family, scrambled, spread_out
+from kernel_shared.testing import (
+    assert_same_bits,
+    output_and_grads,
+    peak_bytes,
+    prefer_family,
+    runs_hopper_kernels,
+    scrambled,
+    spread_out,
+)
 from padded_attn import padded_attention, reference
 from padded_attn._attention import tuning
+from padded_attn._common.attention import tables
 
 gpu = pytest.mark.gpu
 
@@ -32,11 +41,12 @@ def test_head_sizes(make_inputs, make_mask, check, dtype, sizes):
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("sizes", [(72, 72), (40, 128)])
+@pytest.mark.parametrize("sizes", [(72, 72), (40, 128), (96, 24), (8, 160), (184, 112)])
 def test_head_sizes_that_tma_can_take(make_inputs, make_mask, check, sizes):
     check(make_inputs(1, 270, (1, 1), sizes, torch.bfloat16), make_mask(270, [(0, 130), (200, 270)]))
 
 
+@pytest.mark.usefixtures("nothing_is_brief")
 @pytest.mark.parametrize("scale", [0.0, -0.2, 1])
 def test_scales(kernels, make_inputs, check, scale):
     check(make_inputs(keys=270, heads=(1, 1), dtype=torch.bfloat16), scale=scale)
@@ -69,34 +79,42 @@ def test_full_size(make_inputs, make_mask, check, heads, size, causal):
 
 
 TABLES = {
-    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_BACKWARD_DQ, tuning.PIPELINED_BACKWARD_DKDV),
-    "short": (tuning.SHORT_FORWARD, tuning.SHORT_BACKWARD_DQ, tuning.SHORT_BACKWARD_DKDV),
-    "short text": ({64: tuning.SHORT_TEXT, 128: tuning.ONE_KEY_TILE}, tuning.PORTABLE, tuning.PORTABLE),
+    "pipelined": (tables.PIPELINED_FORWARD, tables.PIPELINED_BACKWARD_DQ, tables.PIPELINED_BACKWARD_DKDV),
+    "short jobs": (tables.SHORT_JOB_FORWARD, tables.SHORT_JOB_BACKWARD_DQ, tables.SHORT_JOB_BACKWARD_DKDV),
     "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_BACKWARD_DQ, tuning.HOPPER_BACKWARD_DKDV),
-    "few queries": (tuning.FEW_QUERIES, tuning.PORTABLE, tuning.PORTABLE),
-    "portable": (tuning.PORTABLE,) * 3,
-    "float32": (tuning.FLOAT32,) * 3,
+    "hopper, small": (tuning.HOPPER_SMALL, tables.PORTABLE, tables.PORTABLE),
+    "hopper, float32": (
+        tables.HOPPER_FLOAT32_FORWARD,
+        tables.HOPPER_FLOAT32_BACKWARD_DQ,
+        tables.HOPPER_FLOAT32_BACKWARD_DKDV,
+    ),
+    "few rows": (tuning.FEW_ROWS, tables.PORTABLE, tables.PORTABLE),
+    "portable": (tables.PORTABLE,) * 3,
+    "float32": (tables.FLOAT32,) * 3,
+}
+ROWS = {
+    tuple(table[width] for table in each) + (width,): (name, width)
+    for name, each in TABLES.items()
+    for width in each[0]
 }
 
 
-@pytest.mark.parametrize(("name", "width"), [(name, width) for name, tables in TABLES.items() for width in tables[0]])
+@pytest.mark.usefixtures("nothing_is_brief")
+@pytest.mark.parametrize(("name", "width"), ROWS.values())
 def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, launched, name, width):
-    if (
-        name in ("pipelined", "short", "hopper")
-        and device.type == "cuda"
-        and torch.cuda.get_device_capability()[0] != 9
-    ):
+    pipelined = name in ("pipelined", "short jobs")
+    if "hopper" in name and not runs_hopper_kernels(device):
         pytest.skip("these rows need a Hopper GPU")
-    if name in ("pipelined", "short"):
+    if pipelined:
         prefer_family("pipelined", tuning, device, monkeypatch)
     for selector, table in zip(("forward", "backward_dq", "backward_dkdv"), TABLES[name], strict=True):
-        if width in table:
-            monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
-    dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
+        monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
+    dtype, keys = (torch.float32, 150) if "float32" in name else (torch.bfloat16, 400)
     mask = make_mask(keys, [(0, 20), (100, keys)])
-    check(make_inputs(1, keys, (1, 1), (width, width), dtype), mask, query_mask=mask, causal=True)
-    assert ("forward_kernel_sm90" in launched) == (name in ("pipelined", "short"))
-    assert ("backward_dkdv_kernel_sm90" in launched) == (name in ("pipelined", "short") and width <= 128)
+    sizes = (width, 128 if width == 192 else width)
+    check(make_inputs(1, keys, (1, 1), sizes, dtype), mask, query_mask=mask, causal=True)
+    assert launched.count("forward_kernel_sm90") == 2 * pipelined
+    assert ("backward_dkdv_kernel_sm90" in launched) == pipelined
 
 
 def test_any_strides(make_inputs, check):
@@ -160,7 +178,7 @@ def test_empty(make_inputs, check, shape):
     check(make_inputs(**shape))
 
 
-@pytest.mark.usefixtures("kernels")
+@pytest.mark.usefixtures("kernels", "nothing_is_brief")
 @pytest.mark.reruns
 @pytest.mark.quick
 def test_inputs_are_unchanged_and_results_repeat(device, make_inputs):

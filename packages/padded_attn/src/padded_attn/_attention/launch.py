@@ -6,30 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.attention.config import (
-    RESIDENT_TOKENS,
-    Pipeline,
-    Problem,
-    Tiles,
-    describe,
-    make_config,
-    padded_width,
-    pipelined_columns,
-)
-from .._common.attention.early_start import starts_early
-from .._common.attention.launch import (
-    as_schedule,
-    empty_entries,
-    empty_partials,
-    launch_attention,
-    sum_splits,
-    vectorizable,
-    view,
-    with_length,
-)
-from .._common.attention.logits import LogitOptions
+from .._common.attention.config import Pipeline, Tiles, describe, gives_dq, make_config, padded_width, pipelined_columns
+from .._common.attention.early_start import launch_early
+from .._common.attention.launch import empty_entries, empty_partials, sum_splits, vectorizable, view, with_length
 from .._common.attention.splits import Partials
-from .._common.attention.work import block_sizes, count_splits
+from .._common.attention.work import TYPICAL_SPLITS, KernelName, block_sizes, combine_tile
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div, round_up
@@ -37,9 +18,9 @@ from . import tuning
 from .kernels import fused_dq
 from .kernels.combine import combine_kernel
 from .kernels.row_data import PADDING, ROW_FIELDS
-from .kernels.walk import Sizes
+from .launch_pass import Pass, uses_workspace
 from .ops import Options, tokens_first
-from .workspace import Workspace, as_mask, make_workspace
+from .workspace import as_mask, make_workspace
 
 
 def forward(
@@ -64,20 +45,21 @@ def forward(
     row = tuning.select_forward(problem)
     block_rows, block_keys = block_sizes(row)
     workspace = None
-    if recorder.for_autograd and _uses_workspace(problem, row, key_mask, query_mask, backward=True):
-        workspace = make_workspace(recorder, problem, key_mask, query_mask)
-    elif _uses_workspace(problem, row, key_mask, None, backward=False):
+    needed = uses_workspace(problem, row, key_mask, None)
+    if recorder.for_autograd:
+        if needed or uses_workspace(problem, tuning.select_backward_dkdv(problem), key_mask, query_mask):
+            workspace = make_workspace(recorder, problem, key_mask, query_mask)
+    elif needed:
         workspace = make_workspace(recorder, problem, key_mask, None, tile=block_keys)
 
+    this_pass = Pass(recorder, problem, float(options.scale), key_mask, query_mask, workspace, lse)
     packed = problem.group if isinstance(row, Tiles) else 1
     jobs = problem.batch * problem.heads // packed * ceil_div(problem.queries * packed, block_rows)
-    splits = count_splits("forward", problem, row, jobs, masked=key_mask is not None)
-    partials = Partials(lse, lse)  # A kernel that does not split is the same one, and leaves them alone.
+    splits, partials = this_pass.count_splits("forward", row, jobs), Partials(lse, lse)
     if splits > 1:
         partials = empty_partials(recorder, lse.numel() * splits, padded_width(problem.value_size))
-    _launcher(recorder, problem, options, workspace, lse)(
+    this_pass.launch(
         "forward",
-        problem,
         row,
         resident=(q,),
         streamed=(k, v),
@@ -86,8 +68,7 @@ def forward(
         packs_heads=isinstance(row, Tiles),
         lse=lse,
         query_mask=as_mask(query_mask),
-        key_mask=as_mask(key_mask),
-        key_lists=_lists(key_mask, workspace and workspace.key_lists, block_keys, lse),
+        key_lists=this_pass.key_lists(block_keys),
         partials=partials,
         splits=splits,
     )
@@ -97,10 +78,9 @@ def forward(
 
 
 def _combine(recorder: Recorder, partials: Partials, out: Tensor, lse: Tensor, splits: int) -> None:
-    (block_splits, warps), size = tuning.select_combine(splits), out.shape[3]
-    early = starts_early(recorder.device)
-    arguments = (partials, out, lse, splits, size, padded_width(size), block_splits, early)
-    recorder.launch(combine_kernel, lse.numel(), *arguments, num_warps=warps, enable_fp_fusion=True, launch_pdl=early)
+    (block_splits, warps), size = combine_tile(splits), out.shape[3]
+    arguments = (partials, out, lse, splits, size, padded_width(size), block_splits)
+    launch_early(recorder, combine_kernel, lse.numel(), *arguments, num_warps=warps, enable_fp_fusion=True)
 
 
 def backward(
@@ -130,109 +110,69 @@ def backward(
     grad_lse = None if grad_lse is None else recorder.contiguous(grad_lse)
     problem = describe(recorder.device, q, k, v, grad_out, causal=options.causal)
     row, workspace = tuning.select_backward_dkdv(problem), None
-    if forward_workspace is not None or _uses_workspace(problem, row, key_mask, query_mask, backward=True):
+    if forward_workspace is not None or uses_workspace(problem, row, key_mask, query_mask):
         workspace = make_workspace(recorder, problem, key_mask, query_mask, filled=forward_workspace)
-    of_keys, of_queries = (None, None) if workspace is None else workspace[1:]
     row_length = round_up(problem.queries, PADDING.value)
     row_data = recorder.empty((problem.batch * problem.heads, ROW_FIELDS.value, row_length), torch.float32)
-
-    def launch(name: Any, row: Tiles | Pipeline, jobs: int, gradients: tuple[Tensor, ...], **arguments: Any) -> None:
-        splits = count_splits(name, problem, row, jobs, masked=key_mask is not None)
-        entries = empty_entries(recorder, gradients, splits) if splits > 1 else row_data
-        arguments |= {"row_data": row_data, "row_length": row_length, "key_mask": as_mask(key_mask)}
-        launcher = _launcher(recorder, problem, options, workspace, row_data)
-        launcher(name, problem, row, jobs=jobs, entries=entries, splits=splits, **arguments)
-        if splits > 1:
-            sum_splits(recorder, problem, entries, gradients, splits)
+    this_pass = Pass(recorder, problem, float(options.scale), key_mask, query_mask, workspace, row_data)
 
     block_keys, block_queries = block_sizes(row, keys_resident=True)
     launch_dkdv = partial(
-        launch,
-        "backward_dkdv",
-        row,
-        problem.batch * k.shape[2] * ceil_div(problem.keys, block_keys),
-        (dk, dv),
+        _launch_gradients,
+        *(this_pass, "backward_dkdv", row, row_data, (dk, dv)),
+        jobs=problem.batch * k.shape[2] * ceil_div(problem.keys, block_keys),
         resident=(k, v),
         streamed=(q, grad_out),
         others=(dk, dv),
         query_mask=as_mask(query_mask),
-        query_lists=_lists(query_mask, of_queries, block_queries, row_data),
+        query_lists=this_pass.query_lists(block_queries),
     )
-    if _gives_dq(row):
+    if gives_dq(row):
         rows, columns = problem.batch * problem.heads * row_length, pipelined_columns(problem.key_size)
-        sums, counters = (
-            recorder.empty((rows, columns), torch.float32),
-            recorder.empty((rows // block_queries,), torch.int32),
-        )
+        sums = recorder.empty((rows, columns), torch.float32)
+        counters = recorder.empty((rows // block_queries,), torch.int32)
         config = make_config(problem, fused_dq.BLOCK_QUERIES.value, 0, out, grad_out, dq)
-        config = config._replace(
-            block_streamed=block_queries, key_columns=columns, starts_early=starts_early(problem.device)
-        )
+        config = config._replace(block_streamed=block_queries, key_columns=columns)
+        around, grid = partial(launch_early, recorder, enable_fp_fusion=True), rows // config.block_queries
         shared = (counters, row_data, row_length, problem.heads, problem.queries, config)
-        around = partial(recorder.launch, enable_fp_fusion=True, launch_pdl=config.starts_early)
-        grid = rows // config.block_queries
         around(fused_dq.start_dq_kernel, grid, view(out), view(grad_out), lse, grad_lse, *shared)
-        launch_dkdv(key_lists=_lists(key_mask, of_keys, block_keys, row_data), dq_sums=sums, dq_counters=counters)
-        around(fused_dq.finish_dq_kernel, grid, view(dq), sums, float(options.scale), *shared)
+        launch_dkdv(key_lists=this_pass.key_lists(block_keys), dq_sums=sums, dq_counters=counters)
+        around(fused_dq.finish_dq_kernel, grid, view(dq), sums, this_pass.scale, *shared)
         return
+
     dq_row = tuning.select_backward_dq(problem)
     block_queries, block_keys = block_sizes(dq_row)
-    launch(
-        "backward_dq",
-        dq_row,
-        problem.batch * problem.heads * row_length // block_queries,
-        (dq,),
+    _launch_gradients(
+        *(this_pass, "backward_dq", dq_row, row_data, (dq,)),
+        jobs=problem.batch * problem.heads * row_length // block_queries,
         resident=(q, grad_out),
         streamed=(k, v),
         others=(out, dq),
         lse=lse,
         grad_lse=grad_lse,
-        key_lists=_lists(key_mask, of_keys, block_keys, row_data),
+        key_lists=this_pass.key_lists(block_keys),
     )
-    launch_dkdv(**dict.fromkeys(("key_lists", "dq_sums", "dq_counters") if isinstance(row, Pipeline) else ()))
+    if isinstance(row, Pipeline):
+        launch_dkdv(key_lists=None, dq_sums=None, dq_counters=None)
+    else:
+        launch_dkdv()
 
 
-def _gives_dq(row: Tiles | Pipeline) -> bool:
-    return isinstance(row, Pipeline) and "q" in row.gradients
-
-
-def _uses_workspace(
-    problem: Problem, row: Tiles | Pipeline, key_mask: Tensor | None, query_mask: Tensor | None, backward: bool
-) -> bool:
-    """Whether a pass needs a schedule or tile lists, or gains enough from them to repay their launch."""
-    if backward and _gives_dq(tuning.select_backward_dkdv(problem)):
-        return True
-    masked_lengths = [n for mask, n in ((key_mask, problem.keys), (query_mask, problem.queries)) if mask is not None]
-    if problem.is_brief:
-        return max(masked_lengths, default=0) > tuning.LONGEST_UNLISTED
-    return isinstance(row, Pipeline) or bool(masked_lengths)
-
-
-def _lists(mask: Tensor | None, by_tile: dict[int, Tensor] | None, tile: int, any_floats: Tensor) -> Tensor | None:
-    """A kernel is the same whether its mask is listed or not, so it gets some pointer either way."""
-    if mask is None:
-        return None
-    return any_floats.view(torch.int32) if by_tile is None else by_tile[tile]
-
-
-def _launcher(
-    recorder: Recorder, problem: Problem, options: Options, workspace: Workspace | None, any_floats: Tensor
-) -> partial[None]:
-    """`launch_attention`, with the arguments that all three kernels take."""
-    _, _, batch, heads, group, queries, keys, *_ = problem
-    # Without a causal limit, even a whole tile past the last key must be in order.
-    sizes = Sizes(
-        batch * heads, heads, group, queries, keys, keys - queries if options.causal else keys + RESIDENT_TOKENS
+def _launch_gradients(
+    this_pass: Pass,
+    name: KernelName,
+    row: Tiles | Pipeline,
+    row_data: Tensor,
+    gradients: tuple[Tensor, ...],
+    **arguments: Any,
+) -> None:
+    recorder, splits = this_pass.recorder, this_pass.count_splits(name, row, arguments["jobs"])
+    entries = empty_entries(recorder, gradients, splits) if splits > 1 else this_pass.unused
+    this_pass.launch(
+        name, row, row_data=row_data, row_length=row_data.shape[2], entries=entries, splits=splits, **arguments
     )
-    arguments = {
-        "logit_options": LogitOptions(float(options.scale)),
-        "listed": int(workspace is not None),
-        "launch_pdl": starts_early(problem.device),
-    }
-    schedule = as_schedule(None if workspace is None else workspace.memory, any_floats)
-    return partial(
-        launch_attention, recorder, __package__, schedule=schedule, gated=False, **arguments, **sizes._asdict()
-    )
+    if splits > 1:
+        sum_splits(recorder, this_pass.problem, entries, gradients, splits)
 
 
 def _other_lengths(
@@ -255,3 +195,7 @@ def _other_lengths(
         if recorder.for_autograd:
             dq, dk, dv = (recorder.empty(x.shape, x.dtype) for x in inputs)
             backward(recorder, *inputs, *masks, out, lse, out, None, workspace, dq, dk, dv, options)
+    for splits in TYPICAL_SPLITS:
+        _combine(recorder, Partials(lse, lse), out, lse, splits)
+    for gradients in ((dq,), (dk, dv)) if recorder.for_autograd else ():
+        sum_splits(recorder, describe(recorder.device, q, k, v), lse, gradients, 2)

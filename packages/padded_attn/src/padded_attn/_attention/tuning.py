@@ -15,10 +15,11 @@ from .._common.attention.tables import (
     PIPELINED_BACKWARD_DQ,
     PIPELINED_FORWARD,
     PORTABLE,
-    SHORT_BACKWARD_DKDV,
-    SHORT_BACKWARD_DQ,
-    SHORT_FORWARD,
-    is_short,
+    SHORT_JOB_BACKWARD_DKDV,
+    SHORT_JOB_BACKWARD_DQ,
+    SHORT_JOB_FORWARD,
+    has_short_jobs,
+    suits_pipeline,
 )
 from .._common.sizes import round_up
 
@@ -31,8 +32,6 @@ SHORTEST_FUSED = 2048
 FEWEST_FUSED_ROUNDS = {False: 4, True: 12}
 """By whether the call is causal, where the longest jobs come last."""
 
-# A brief call with no more jobs than this for each multiprocessor ends before a pipeline has earned its set-up.
-FEWEST_PIPELINED_ROUNDS = 1
 # A Hopper kernel may have this many times the rows of a portable one, which packs a group's heads, and still be faster.
 MOST_PIPELINED_PADDING = 1.4
 
@@ -67,18 +66,21 @@ FEW_ROWS = {
 LONGEST_UNLISTED = 2048
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
-TYPICAL_LENGTHS = (4096, 2048, 1024, 512, 128, 64, 1)
+TYPICAL_LENGTHS = (2**17, 3072, 2048, 1536, 1024, 256, 129, 96, 64, 1)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
     rows, width = problem.queries * problem.group, problem.width
     if problem.dtype == torch.float32:
         return (HOPPER_FLOAT32_FORWARD if problem.device.is_hopper and rows > 32 else FLOAT32)[width]
-    padding = round_up(problem.queries, RESIDENT_TOKENS) * problem.group / round_up(rows, 64)
+    fills_tiles = round_up(problem.queries, RESIDENT_TOKENS) * problem.group <= MOST_PIPELINED_PADDING * round_up(
+        rows, 64
+    )
     # With narrow heads, three portable programs share a multiprocessor.
-    rounds = problem.count_rounds(problem.queries) / (3 if width == 64 else 1)
-    if suits_pipeline(problem, padding <= MOST_PIPELINED_PADDING, rounds if problem.keys <= LONGEST_UNLISTED else None):
-        return (SHORT_FORWARD if is_short(problem, problem.keys) else PIPELINED_FORWARD)[problem.pipelined_width]
+    if fills_tiles and suits_pipeline(problem, problem.queries, problem.keys, 3 if width == 64 else 1):
+        return (SHORT_JOB_FORWARD if has_short_jobs(problem, problem.keys) else PIPELINED_FORWARD)[
+            problem.pipelined_width
+        ]
     if rows <= FEW_ROWS[width].block_queries:
         return FEW_ROWS[width]
     if not problem.device.is_hopper:
@@ -86,19 +88,14 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
     return (HOPPER_SMALL if problem.is_brief or rows <= HOPPER_SMALL[width].block_queries else HOPPER_FORWARD)[width]
 
 
-def select_combine(splits: int) -> tuple[int, int]:
-    """How many splits a program of `combine_kernel` reads at once, and its warps."""
-    return (8, 1) if splits <= 16 else (64, 4)
-
-
 def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
-    pipelined = SHORT_BACKWARD_DQ if is_short(problem, problem.keys) else PIPELINED_BACKWARD_DQ
+    pipelined = SHORT_JOB_BACKWARD_DQ if has_short_jobs(problem, problem.keys) else PIPELINED_BACKWARD_DQ
     return _select_backward(pipelined, HOPPER_BACKWARD_DQ, HOPPER_FLOAT32_BACKWARD_DQ, problem)
 
 
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     """If the row gives dq too, `select_backward_dq` is not asked."""
-    pipelined = SHORT_BACKWARD_DKDV if is_short(problem, problem.queries) else PIPELINED_BACKWARD_DKDV
+    pipelined = SHORT_JOB_BACKWARD_DKDV if has_short_jobs(problem, problem.queries) else PIPELINED_BACKWARD_DKDV
     if (
         problem.group == 1
         and problem.width in FUSED_BACKWARD
@@ -113,16 +110,9 @@ def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
 def _select_backward(
     pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], float32: dict[int, Tiles], problem: Problem
 ) -> Tiles | Pipeline:
-    if suits_pipeline(problem, True, problem.count_rounds(max(problem.queries, problem.keys))):
+    longer = max(problem.queries, problem.keys)
+    if suits_pipeline(problem, longer, longer):
         return pipelined[problem.pipelined_width]
     if problem.dtype == torch.float32:
         return (float32 if problem.device.is_hopper else FLOAT32)[problem.width]
     return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]
-
-
-def suits_pipeline(problem: Problem, fills_tiles: bool, rounds: float | None) -> bool:
-    return (
-        problem.can_pipeline
-        and fills_tiles
-        and (rounds is None or not problem.is_brief or rounds > FEWEST_PIPELINED_ROUNDS)
-    )

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._common.attention.config import RESIDENT_TOKENS, Problem
-from .._common.attention.early_start import starts_early
+from .._common.attention.early_start import launch_early
 from .._common.attention.schedule import MARKS
 from .._common.recorder import ALIGNMENT, Recorder
 from .._common.sizes import ceil_div, round_up
@@ -53,10 +53,9 @@ def make_workspace(
             for mask, side in zip(map(as_mask, (key_mask, query_mask)), lists, strict=True)
         )
         grid = (problem.batch, max(len(of_keys) + len(of_queries), 1))
-        early = starts_early(problem.device)
-        sizes = (problem.keys, problem.queries, memory, schedule_size, early)
-        recorder.launch(
-            tile_lists_kernel, grid, of_keys, of_queries, *sizes, num_warps=8, enable_fp_fusion=False, launch_pdl=early
+        sizes = (problem.keys, problem.queries, memory, schedule_size)
+        launch_early(
+            recorder, tile_lists_kernel, grid, of_keys, of_queries, *sizes, num_warps=8, enable_fp_fusion=False
         )
     return Workspace(memory, *lists)
 

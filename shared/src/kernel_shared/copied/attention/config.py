@@ -102,7 +102,6 @@ class Config(NamedTuple):
     alignment: int
     """Divides every batch, token and head stride."""
     precision: str
-    starts_early: bool = False
     optimistic: bool = False
     # The rest is for the Hopper kernels. It starts with a `Pipeline`'s fields.
     block_streamed: int = 0
@@ -122,6 +121,11 @@ class Config(NamedTuple):
     resident_bias: bool = False
     streamed_bias: bool = False
     """Whether the loader gives a BIAS for each token of that side. See `sm90/jobs.py`."""
+
+
+def gives_dq(row: Tiles | Pipeline) -> bool:
+    """For a row of the keys' kernel."""
+    return isinstance(row, Pipeline) and "q" in row.gradients
 
 
 def describe(device: DeviceInfo, q: Tensor, k: Tensor, v: Tensor, *others: Tensor, causal: bool = True) -> Problem:

@@ -54,3 +54,12 @@ def count_splits(name: KernelName, problem: Problem, row: Tiles | Pipeline, jobs
 
     candidates = [rounds * at_once // jobs for rounds in range(1, MOST_ROUNDS + 1)]
     return min([1, *[even(splits) for splits in candidates if splits > 1]], key=cost)
+
+
+def combine_tile(splits: int) -> tuple[int, int]:
+    """How many splits of a row a program that combines them reads at once, and its warps."""
+    return (8, 1) if splits <= 16 else (64, 4)
+
+
+TYPICAL_SPLITS = (2, 64)
+"""One for each result of `combine_tile`. Which lengths are split depends on the batch and the heads."""

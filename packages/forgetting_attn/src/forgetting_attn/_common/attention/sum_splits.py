@@ -40,7 +40,7 @@ def sum_splits_kernel(
 ) -> None:
     """The results are contiguous: dq alone, or dk and dv, which lie side by side in an entry."""
     ENTRY_WIDTH: tl.constexpr = CONFIG.key_width + (0 if second is None else CONFIG.value_width)
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     if tl.program_id(1) == 0:
         _sum_entries(entries, first, rows, splits, CONFIG.key_size, CONFIG.key_width, ENTRY_WIDTH)
     elif second is not None:

@@ -57,7 +57,7 @@ def backward_dkdv_kernel(
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     STEP: tl.constexpr = CONFIG.block_queries
     tl.static_assert(PADDING % STEP == 0, "a tile's row data is read without a mask")
     work, split = tl.program_id(0) // splits, tl.program_id(0) % splits

@@ -175,7 +175,7 @@ def backward_dkdv_kernel_sm90(
     )
     resident, streamed = (k, v) if CONFIG.with_dk else (k,), (q, grad_out)
     queues = make_queues(resident, streamed, CONFIG)
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     SPARE: gl.constexpr = CONFIG.loader_registers
     if CONFIG.with_dq:
         gl.warp_specialize(

@@ -72,7 +72,7 @@ def backward_dq_kernel(
     CONFIG: tl.constexpr,
 ) -> None:
     tl.static_assert(PADDING % CONFIG.block_queries == 0, "the tiles must cover the padded rows exactly")
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     STEP: tl.constexpr = CONFIG.block_keys
     tiles = row_length // CONFIG.block_queries
     batch_head, tile = assign_work(tl.program_id(0) // splits, batch_heads, tiles, wave)

@@ -70,7 +70,7 @@ def backward_dq_kernel_sm90(
     sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, None, lse, grad_lse)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     gl.warp_specialize(
         [
             (backward_dq, (queues, operands, gl.constexpr(_save_row_data), 0, CONFIG)),

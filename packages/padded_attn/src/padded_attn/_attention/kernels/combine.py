@@ -17,9 +17,8 @@ def combine_kernel(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
-    STARTS_EARLY: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(STARTS_EARLY)
+    await_earlier_kernels()
     row, features = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     result, row_lse = combine_splits(partials, row * splits, splits, features, WIDTH, BLOCK_SPLITS, CARRIES=False)
     tl.store(out + row * SIZE + features, result, features < SIZE)

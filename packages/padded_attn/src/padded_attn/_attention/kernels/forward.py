@@ -53,7 +53,7 @@ def forward_kernel(
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     STEP: tl.constexpr = CONFIG.block_keys
     split, key_heads = tl.program_id(0) % splits, heads // group
     tiles = tl.cdiv(queries.to(tl.int64) * group, CONFIG.block_queries).to(tl.int32)

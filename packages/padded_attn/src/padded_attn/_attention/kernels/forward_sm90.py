@@ -64,7 +64,7 @@ def forward_kernel_sm90(
     sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, query_mask, None, None)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     gl.warp_specialize(
         [
             (forward, (queues, operands, gl.constexpr(_save_lse), 0, CONFIG)),

@@ -37,7 +37,7 @@ def start_dq_kernel(
     queries: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     batch, head, start, counter = _own_queries(counters, heads, row_length, CONFIG)
     tl.store(counter, 0)
     make_row_data(row_data, row_length, out, grad_out, lse, grad_lse, batch, head, start, queries, heads, CONFIG)
@@ -61,7 +61,7 @@ def finish_dq_kernel(
     queries: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(CONFIG.starts_early)
+    await_earlier_kernels()
     batch, head, start, counter = _own_queries(counters, heads, row_length, CONFIG)
     rows, written = start + tl.arange(0, BLOCK_QUERIES)[:, None], tl.load(counter) != 0
     live = tl.load(row_field(row_data, batch * heads + head, row_length, BIAS) + rows) != float("-inf")

@@ -76,10 +76,9 @@ def tile_lists_kernel(
     queries: tl.tensor,
     schedule: tl.tensor,
     schedule_size: tl.tensor,
-    STARTS_EARLY: tl.constexpr,
 ) -> None:
     """One program owns one row of the batch, for one `Listing` of the two tuples."""
-    await_earlier_kernels(STARTS_EARLY)
+    await_earlier_kernels()
     if tl.program_id(1) == 0:
         clear_schedule(schedule, schedule_size)
     for index in tl.static_range(len(of_keys)):

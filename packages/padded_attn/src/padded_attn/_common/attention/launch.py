@@ -22,13 +22,14 @@ from .config import (
     Pipeline,
     Problem,
     Tiles,
+    gives_dq,
     make_config,
     padded_width,
     pipelined_columns,
     suits_tma,
     used_strides,
 )
-from .early_start import starts_early
+from .early_start import launch_early
 from .schedule import BY_CLAIMS, IN_ROTATION, ONLY_MARKED, Schedule
 from .splits import STATISTICS, Partials
 from .sum_splits import BLOCK_ROWS, sum_splits_kernel
@@ -67,15 +68,13 @@ def launch_attention(
     keys_resident = name == "backward_dkdv"
     block_resident, block_streamed = block_sizes(row, keys_resident)
     blocks = (block_streamed, block_resident) if keys_resident else (block_resident, block_streamed)
-    config = make_config(
-        problem, *blocks, *resident, *streamed, *others, starts_early=arguments.get("launch_pdl", False)
-    )
+    config = make_config(problem, *blocks, *resident, *streamed, *others)
     optimistic = row.optimistic and name == "forward" and problem.dtype == torch.bfloat16
     splits = arguments.get("splits", 1)
     # Jobs in rotation come out even only if they are sorted by length throughout.
     in_rotation = isinstance(row, Pipeline) and schedule.order == IN_ROTATION.value
     wave = problem.batch * streamed[0].shape[2] if in_rotation else _heads_per_wave(*streamed)
-    if keys_resident and isinstance(row, Pipeline) and "q" in row.gradients:
+    if keys_resident and gives_dq(row):
         wave = ceil_div(wave, 2)  # The float32 sums of dq are as large again.
     arguments["wave"] = ceil_div(wave, problem.group) if keys_resident else wave * (1 if packs_heads else problem.group)
     arguments["enable_fp_fusion"] = name != "forward"  # `softmax.py` says why.
@@ -84,7 +83,8 @@ def launch_attention(
         tma = row.tma and all(map(suits_tma, streamed))
         layouts = [_tma_layout(x, block_streamed, padded_width(x.shape[3])) for x in streamed] if tma else []
         first, second = [TensorDescriptor(x, *y) for x, y in zip(streamed, layouts, strict=True)] if tma else [None] * 2
-        recorder.launch(
+        launch_early(
+            recorder,
             _find_kernel(f"{package}.kernels.{name}:{name}_kernel"),
             jobs * splits,
             *map(view, (*resident, *streamed, *others)),
@@ -119,7 +119,8 @@ def launch_attention(
     elif optimistic and splits == 1 and schedule.order == BY_CLAIMS.value and not problem.is_brief:
         launches = [(config._replace(optimistic=True), schedule), (config, schedule._replace(order=ONLY_MARKED.value))]
     for config, schedule in launches:
-        recorder.launch(
+        launch_early(
+            recorder,
             _find_kernel(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
             min(jobs * splits, problem.device.multiprocessors * row.programs),
             *descriptors,
@@ -146,9 +147,10 @@ def empty_entries(recorder: Recorder, gradients: Sequence[Tensor], splits: int) 
 
 
 def sum_splits(recorder: Recorder, problem: Problem, entries: Tensor, gradients: Sequence[Tensor], splits: int) -> None:
-    rows, config = gradients[0].shape[:3].numel(), make_config(problem, 0, 0, starts_early=starts_early(problem.device))
+    rows, config = gradients[0].shape[:3].numel(), make_config(problem, 0, 0)
     grid, results = (ceil_div(rows, BLOCK_ROWS.value), len(gradients)), (*gradients, None)[:2]
-    recorder.launch(
+    launch_early(
+        recorder,
         sum_splits_kernel,
         grid,
         entries,
@@ -157,7 +159,6 @@ def sum_splits(recorder: Recorder, problem: Problem, entries: Tensor, gradients:
         splits,
         config,
         enable_fp_fusion=False,
-        launch_pdl=config.starts_early,
     )
 
 

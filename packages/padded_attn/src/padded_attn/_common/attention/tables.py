@@ -23,7 +23,7 @@ PIPELINED_BACKWARD_DKDV = {
 }
 # In a job of up to this many tokens, much of the time goes to its start, its end and its masked tiles.
 SHORT_JOB = 1024
-SHORT_FORWARD = PIPELINED_FORWARD | {
+SHORT_JOB_FORWARD = PIPELINED_FORWARD | {
     64: Pipeline(
         block_streamed=64,
         first_stages=3,
@@ -35,10 +35,10 @@ SHORT_FORWARD = PIPELINED_FORWARD | {
     ),
     128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, resident_stages=2, optimistic=True),
 }
-SHORT_BACKWARD_DQ = PIPELINED_BACKWARD_DQ | {
+SHORT_JOB_BACKWARD_DQ = PIPELINED_BACKWARD_DQ | {
     64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
 }
-SHORT_BACKWARD_DKDV = PIPELINED_BACKWARD_DKDV | {
+SHORT_JOB_BACKWARD_DKDV = PIPELINED_BACKWARD_DKDV | {
     64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
 }
 
@@ -69,5 +69,11 @@ HOPPER_FLOAT32_BACKWARD_DKDV = FLOAT32 | {
 }
 
 
-def is_short(problem: Problem, streamed_tokens: int) -> bool:
+def has_short_jobs(problem: Problem, streamed_tokens: int) -> bool:
     return streamed_tokens * problem.visible_share <= SHORT_JOB
+
+
+def suits_pipeline(problem: Problem, resident_tokens: int, streamed_tokens: int, rounds: int = 1) -> bool:
+    """A brief call with only so many `rounds` of short jobs would end before a Hopper kernel had earned its set-up."""
+    few = problem.is_brief and problem.count_rounds(resident_tokens) <= rounds and streamed_tokens <= 2 * SHORT_JOB
+    return problem.can_pipeline and not few
