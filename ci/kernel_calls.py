@@ -21,6 +21,8 @@ def _forgetting_attn(package: Any, every_row: bool) -> None:
         for tokens in (2048, 192) if every_row else (2048,):
             q, k = (_leaf(2, tokens, heads, size, dtype=dtype) for heads in (4, 2))
             package.parallel_forgetting_attn(q, k, k, _leaf(2, tokens, 4)).sum().backward()
+        short = torch.zeros(100, dtype=torch.int32)
+        package.parallel_forgetting_attn(q[:1], k[:1], k[:1], _leaf(1, tokens, 4), cu_seqlens=short).sum().backward()
         # A large group of query heads makes the tallest tile.
         q, g = torch.empty(2, 1, 128, size, dtype=dtype), torch.empty(2, k.shape[1], 128)
         package.forgetting_attn_decode(q, k.detach(), k.detach(), g, torch.zeros(2, dtype=torch.int32))

@@ -59,6 +59,12 @@ def _forgetting_packed() -> Call:
     return _forgetting(_BF16, 1, 5120, 128, lowest_gate=-0.1, cu_seqlens=cu_seqlens, window_size=200)
 
 
+def _forgetting_crowded(size: int) -> Call:
+    lengths = torch.randint(24, (256,))
+    lengths[::32] = torch.randint(100, 500, (8,))
+    return _forgetting(_BF16, 1, 6144, size, lowest_gate=-0.1, cu_seqlens=lengths.cumsum(0))
+
+
 def _forgetting_decode() -> Call:
     q, k, v = _heads(_BF16, 16, 2048, 128)
     return partial(forgetting_attn_decode, q[:, :1], k, v, -torch.rand(16, 2048, 4) / 100, torch.randint(2049, (16,)))
@@ -137,6 +143,8 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "pruned": partial(_forgetting, _BF16, 4, 1280, 128, lowest_gate=-0.5),
         "redone jobs": partial(_forgetting, _BF16, 4, 1280, 128, scale=4.0),
         "packed, with a window": _forgetting_packed,
+        "short sequences, heads of 64": partial(_forgetting_crowded, 64),
+        "short sequences, heads of 128": partial(_forgetting_crowded, 128),
         "decoding": _forgetting_decode,
     },
     "fp8_index": {

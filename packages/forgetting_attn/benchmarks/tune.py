@@ -1,10 +1,11 @@
 """Times candidate rows for `_attention/tuning.py`. A backward row's time includes the other backward kernel."""
 
+import itertools
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from workloads import LARGE, Workload, forward
+from workloads import LARGE, PACKED, Attention, Workload, forward, in_sequences
 
 from forgetting_attn import parallel_forgetting_attn
 from forgetting_attn._attention import tuning
@@ -30,19 +31,35 @@ CANDIDATES: dict[str, dict[int, list[Tiles | Pipeline]]] = {
         256: [Tiles(32, 64, 8, 2, True)],
     },
 }
+# For short sequences: the tokens of a resident tile and of a streamed one, warps and stages.
+SHORT_CANDIDATES = [(64, 32, 4, 1), (64, 32, 4, 2), (64, 16, 4, 2), (64, 64, 4, 1), (32, 32, 2, 1), (16, 16, 1, 2)]
 
 
-def backward(workload: Workload) -> Callable[[], Any]:
-    return benchmark.backward_alone(parallel_forgetting_attn, *workload.inputs())
+def backward(attention: Attention, workload: Workload) -> Callable[[], Any]:
+    return benchmark.backward_alone(attention, *workload.inputs())
 
 
 def cases() -> list[Case]:
     result = []
     for kernel, tables in CANDIDATES.items():
+        timed = forward if kernel == "forward" else backward
         for width, rows in tables.items():
             workload = WORKLOADS[width]
-            prepare = partial(partial(forward, parallel_forgetting_attn) if kernel == "forward" else backward, workload)
+            prepare = partial(timed, parallel_forgetting_attn, workload)
             result += sweep.candidates(f"{kernel}: {workload}", prepare, tuning, f"select_{kernel}", rows)
+        rows = [
+            Tiles(streamed, resident, warps, stages)
+            if kernel == "backward_dkdv"
+            else Tiles(resident, streamed, warps, stages)
+            for resident, streamed, warps, stages in SHORT_CANDIDATES
+        ]
+        for width, length in itertools.product(tables, (8, 180)):
+            workload = PACKED._replace(size=width)
+            label, prepare = (
+                f"short_{kernel}: {workload}, in sequences of {length}",
+                partial(in_sequences, length, timed, workload),
+            )
+            result += sweep.candidates(label, prepare, tuning, f"select_short_{kernel}", rows)
     return result
 
 

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from forgetting_attn import parallel_forgetting_attn
 from kernel_shared import small_attention
 from kernel_shared.benchmark import with_backward
 
 Attention: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Timed: TypeAlias = Callable[[Attention, "Workload"], Callable[[], Any]]
 
 GATES = {"slow": (-0.001, 0.0), "fast": (-0.1, -0.01)}
 """The ranges of the uniformly drawn gates. With slow ones, nothing can be pruned."""
@@ -42,6 +44,13 @@ LARGE = [
     Workload(2, 8192, 16, 16, 128),
     Workload(2, 8192, 32, 8, 128),
 ]
+PACKED = Workload(1, 65536, 16, 16, 64)
+"""To be cut into sequences by `in_sequences`."""
+
+
+def in_sequences(length: int, timed: Timed, workload: Workload) -> Callable[[], Any]:
+    cu_seqlens = torch.arange(0, workload.tokens + length, length, device="cuda").clamp(max=workload.tokens)
+    return timed(partial(parallel_forgetting_attn, cu_seqlens=cu_seqlens), workload)
 
 
 def with_slow_gates(attention: Attention, tokens: int, dtype: torch.dtype) -> tuple[Attention, list[Tensor]]:

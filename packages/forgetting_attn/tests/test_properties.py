@@ -1,5 +1,7 @@
 """Random shapes, strides, dtypes, gates and sequences, against the reference."""
 
+import itertools
+
 import torch
 
 from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn, reference
@@ -41,6 +43,23 @@ def test_attention(draws, device, make_inputs, check, monkeypatch):
     check(draws.relaid(*inputs, gates), atol=torch.finfo(dtype).eps / 16 + 1e-6, **options)
 
 
+def test_crowded_rows(draws, device, make_inputs, check, monkeypatch):
+    choose_kernels(draws, device, monkeypatch)
+    dtype, sizes, heads = draws.form(*DTYPES), draws.form(*SIZES), draws.form(*HEADS)
+    lengths = [draws.integer(0, draws.choice(1, 12)) for _ in range(30)]
+    for _ in range(5 if device.type == "cuda" else 1):
+        lengths[draws.integer(0, 29)] = draws.integer(1, 300)
+    boundaries = list(itertools.accumulate(lengths))
+    keys = boundaries[-1] + draws.integer(1, 20)
+    *inputs, gates = make_inputs(1, keys, heads, sizes, dtype, keys, draws.choice(*GATES))
+    gates[torch.rand_like(gates) < draws.choice(0, 0, 0.01)] = -torch.inf
+    options = {
+        "cu_seqlens": indices(draws, device, boundaries),
+        "window_size": draws.choice(None, draws.integer(1, 200)),
+    }
+    check(draws.relaid(*inputs, gates), atol=torch.finfo(dtype).eps / 16 + 1e-6, **options)
+
+
 def test_bad_boundaries_leave_the_inputs_alone(draws, device, make_inputs, monkeypatch):
     """The results mean nothing. The `memcheck` session sees whether an access strays."""
     force = draws.choice(False, True) and runs_hopper_kernels(device)
@@ -48,7 +67,8 @@ def test_bad_boundaries_leave_the_inputs_alone(draws, device, make_inputs, monke
     keys = draws.integer(1, 900 if device.type == "cuda" else 140)
     inputs = make_inputs(keys=keys, heads=(1, 1), gates=draws.choice(*GATES))
     before = [x.clone() for x in inputs]
-    values = [draws.choice(-(2**40), 2**40, *(draws.integer(-9, keys + 9) for _ in range(4))) for _ in range(5)]
+    count = draws.choice(5, 40)
+    values = [draws.choice(-(2**40), 2**40, *(draws.integer(-9, keys + 9) for _ in range(4))) for _ in range(count)]
     options = {"cu_seqlens": torch.tensor(values, device=device), "backend": "triton"}
     output_and_grads(lambda *x: parallel_forgetting_attn(*x, **options), inputs, torch.ones_like(inputs[0]))
     assert_same_bits(list(inputs), before)

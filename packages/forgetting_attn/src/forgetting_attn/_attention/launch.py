@@ -16,9 +16,11 @@ from .._common.sizes import ceil_div
 from . import tuning
 from .kernels.blocks import ROW_FIELDS, Sizes
 from .kernels.gates import grad_gates_kernel
+from .kernels.short_gates import short_grad_gates_kernel
 from .launch_plan import GATE_HEADS, as_gates, kernel_sizes, make_plan
+from .launch_short import launch_short
 from .ops import Options
-from .workspace import BLOCK, sums_and_plan_shapes
+from .workspace import BLOCK, is_crowded, sums_and_plan_shapes
 
 
 def forward(
@@ -41,7 +43,7 @@ def forward(
     problem = describe(recorder.device, q, k, v)
     sizes = kernel_sizes(problem, plan, options)
     schedule = make_plan(recorder, q, k, g, cu_seqlens, seq_start, sums, plan, options)
-    row = tuning.select_forward(problem)
+    row, crowded = tuning.select_forward(problem), is_crowded(problem.keys, sizes.slots)
     _launcher(recorder, sizes, sums, plan, schedule, options)(
         "forward",
         problem,
@@ -50,7 +52,11 @@ def forward(
         streamed=(k, v),
         others=(out,),
         jobs=_query_tiles(sizes, row),
+        **_loader_arguments(row, crowded),
     )
+    if crowded:
+        short_row = tuning.select_short_forward(problem)
+        launch_short(recorder, "forward", problem, short_row, (q, k, v, out), sums, plan, options)
     return schedule
 
 
@@ -80,6 +86,7 @@ def backward(
     problem = describe(recorder.device, q, k, v, grad_out)
     sizes = kernel_sizes(problem, plan, options)
     dq_row, dkdv_row = tuning.select_backward_dq(problem), tuning.select_backward_dkdv(problem)
+    crowded = is_crowded(problem.keys, sizes.slots)
     if schedule is None and Pipeline in (type(dq_row), type(dkdv_row)):
         schedule = recorder.empty((MARKS.value,), torch.int32)
         recorder.run(Tensor.zero_, schedule)
@@ -96,6 +103,7 @@ def backward(
         streamed=(k, v),
         others=(out, dq),
         jobs=_query_tiles(sizes, dq_row),
+        **_loader_arguments(dq_row, crowded),
     )
     launch(
         "backward_dkdv",
@@ -106,6 +114,7 @@ def backward(
         others=(dk, dv),
         jobs=sizes.batch_heads // sizes.group * sizes.slots * BLOCK // block_sizes(dkdv_row, keys_resident=True)[0],
         tile_balance=tile_balance,
+        **_loader_arguments(dkdv_row, crowded),
     )
     recorder.launch(
         grad_gates_kernel,
@@ -115,6 +124,17 @@ def backward(
         BLOCK_HEADS=GATE_HEADS,
         enable_fp_fusion=False,
     )
+    if crowded:
+        short = partial(launch_short, recorder, sums=sums, plan=plan, options=options, all_rows=row_data)
+        short("backward_dq", problem, tuning.select_short_backward_dq(problem), (q, grad_out, k, v, out, dq))
+        short("backward_dkdv", problem, tuning.select_short_backward_dkdv(problem), (k, v, q, grad_out, dk, dv))
+        recorder.launch(
+            short_grad_gates_kernel,
+            ceil_div(problem.keys, BLOCK) * ceil_div(sizes.heads, GATE_HEADS),
+            *(as_gates(g), as_gates(dg), sums, plan, row_data, problem.keys, sizes.heads, sizes.slots),
+            BLOCK_HEADS=GATE_HEADS,
+            enable_fp_fusion=False,
+        )
 
 
 def _launcher(
@@ -125,6 +145,10 @@ def _launcher(
     return partial(
         launch_attention, recorder, __package__, schedule=as_schedule(schedule, sums), gated=True, **arguments
     )
+
+
+def _loader_arguments(row: Tiles | Pipeline, crowded: bool) -> dict[str, int]:
+    return {"crowded": int(crowded)} if isinstance(row, Pipeline) else {}
 
 
 def _query_tiles(sizes: Sizes, row: Tiles | Pipeline) -> int:
@@ -142,8 +166,13 @@ def _other_lengths(
     options: Options,
     recorder: Recorder,
 ) -> None:
-    for length in tuning.TYPICAL_LENGTHS:
+    lengths_and_sequences = [(length, 1) for length in tuning.TYPICAL_LENGTHS]
+    if cu_seqlens is not None:
+        lengths_and_sequences.append((tuning.TYPICAL_LENGTHS[0], tuning.TYPICAL_LENGTHS[0]))  # A crowded row.
+    for length, sequences in lengths_and_sequences:
         q, k, v, g = (with_length(x, length) for x in (q, k, v, g))
+        if cu_seqlens is not None:
+            cu_seqlens = cu_seqlens.new_empty_strided((sequences + 1,), cu_seqlens.stride())
         out = recorder.empty((*q.shape[:3], v.shape[3]), q.dtype)
         sums, plan = map(
             recorder.empty, sums_and_plan_shapes(q, k, cu_seqlens, seq_start), (torch.float32, torch.int32)

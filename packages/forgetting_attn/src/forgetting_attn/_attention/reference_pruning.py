@@ -17,7 +17,7 @@ def count_tiles(q: Tensor, k: Tensor, g: Tensor, window: int, prune_tol: float) 
     has_queries = blocks >= (keys - q.shape[1]) // BLOCK
     visible = has_queries[:, None] & (distance >= 0) & ((distance - 1) * BLOCK + 1 < window)
     kept = visible.expand(len(q), -1, -1)
-    if prune_tol > 0 and window > 2 * BLOCK:
+    if prune_tol > 0 and min(window, keys) > 2 * BLOCK:
         in_window = (distance >= 0) & (distance <= math.ceil(window / BLOCK))
         needed = in_window & ~_is_negligible(q, k, g, distance, prune_tol)
         # A tile is also kept if a later query block needs it or an earlier key block.

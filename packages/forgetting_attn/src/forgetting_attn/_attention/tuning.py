@@ -50,6 +50,22 @@ FLOAT32 = {
     128: Tiles(block_queries=32, block_keys=32, warps=8, stages=1),
     256: Tiles(block_queries=16, block_keys=16, warps=8, stages=1),
 }
+# For the short sequences of a crowded row, on any GPU. They are chosen for few registers, and are not measured.
+SHORT_FORWARD = {
+    64: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    256: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+}
+SHORT_BACKWARD_DQ = {
+    64: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    256: Tiles(block_queries=32, block_keys=16, warps=8, stages=1),
+}
+SHORT_BACKWARD_DKDV = {
+    64: Tiles(block_queries=32, block_keys=64, warps=4, stages=2),
+    128: Tiles(block_queries=32, block_keys=64, warps=4, stages=2),
+    256: Tiles(block_queries=16, block_keys=32, warps=8, stages=1),
+}
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
@@ -62,6 +78,22 @@ def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
 
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     return _select(PIPELINED_BACKWARD_DKDV, HOPPER_BACKWARD_DKDV, problem)
+
+
+def select_short_forward(problem: Problem) -> Tiles:
+    return _select_short(SHORT_FORWARD, problem)
+
+
+def select_short_backward_dq(problem: Problem) -> Tiles:
+    return _select_short(SHORT_BACKWARD_DQ, problem)
+
+
+def select_short_backward_dkdv(problem: Problem) -> Tiles:
+    return _select_short(SHORT_BACKWARD_DKDV, problem)
+
+
+def _select_short(table: dict[int, Tiles], problem: Problem) -> Tiles:
+    return (FLOAT32 if problem.dtype == torch.float32 else table)[problem.width]
 
 
 def _select(pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], problem: Problem) -> Tiles | Pipeline:

@@ -50,6 +50,7 @@ from .blocks import (
 class _Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
+    crowded: gl.tensor
     schedule: Schedule
     all_sums: gl.tensor
     plan: gl.tensor
@@ -123,11 +124,11 @@ def _load_queries(
     gl.static_assert(BLOCK == RESIDENT, "a job is one block")
     jobs = queues.jobs
     batch_heads, heads, group, slots, first_query, window = sources.sizes
-    batch_key_heads = batch_heads // group
+    batch_key_heads, tiles = batch_heads // group, blocks.slots_to_visit(sources.plan, slots, sources.crowded)
     job_count, key_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    work = first_work(sources.schedule, batch_key_heads * slots)
-    while work < batch_key_heads * slots:
-        batch_key_head, slot = assign_work(work, batch_key_heads, slots, sources.wave)
+    work = first_work(sources.schedule, batch_key_heads * tiles)
+    while work < batch_key_heads * tiles:
+        batch_key_head, slot = assign_work(work, batch_key_heads, tiles, sources.wave)
         batch, first_head = batch_key_head * group // heads, batch_key_head * group % heads
         place = blocks.load_block(sources.plan, batch_key_head * group, slot, slots)
         start, origin = place.number * BLOCK, place.origin - first_query
@@ -180,7 +181,7 @@ def _load_queries(
                     queues, count, streamed, batch, head, origin, block, queries, sums, data, CONFIG.block_streamed
                 )
                 job_count, count = job_count + 1, count + steps
-        work = next_work(sources.schedule, work, batch_key_heads * slots)
+        work = next_work(sources.schedule, work, batch_key_heads * tiles)
     post_stop(jobs, job_count)
 
 
@@ -215,6 +216,7 @@ def backward_dkdv_kernel_sm90(
     first_query: gl.tensor,
     window: gl.tensor,
     wave: gl.tensor,
+    crowded: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
@@ -222,7 +224,7 @@ def backward_dkdv_kernel_sm90(
     operands = DkdvOperands(
         dk, dv, group, logit_options, window, _Destination(all_rows, tile_balance, heads, slots), None, None
     )
-    sources = _Sources(sizes, wave, schedule, all_sums, plan, all_rows)
+    sources = _Sources(sizes, wave, crowded, schedule, all_sums, plan, all_rows)
     resident, streamed = (k, v) if CONFIG.with_dk else (k,), (q, grad_out)
     queues = make_queues(resident, streamed, CONFIG)
     gl.warp_specialize(

@@ -59,12 +59,13 @@ def backward_dq_kernel_sm90(
     first_query: gl.tensor,
     window: gl.tensor,
     wave: gl.tensor,
+    crowded: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
     operands = DqOperands(out, dq, logit_options, window, _Destination(all_rows, heads, slots), None)
-    sources = Sources(sizes, wave, schedule, all_sums, plan)
+    sources = Sources(sizes, wave, crowded, schedule, all_sums, plan)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
     gl.warp_specialize(

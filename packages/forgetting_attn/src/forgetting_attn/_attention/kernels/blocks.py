@@ -24,6 +24,7 @@ PREFIX = tl.constexpr(0)  # The gates from the start of the block up to this one
 PREFIX_LOW = tl.constexpr(1)  # What rounding PREFIX to float32 lost.
 SUFFIX = tl.constexpr(2)  # The gates after this one, up to the end of the block.
 LSE = tl.constexpr(3)  # The log-sum-exp of a query's logits, or +inf if it is no query.
+EXTENT = SUFFIX  # A token of a short sequence has this instead: see `short.py`.
 
 # plan[head, slot, field], in the order of `Block`
 ORIGIN = tl.constexpr(0)
@@ -32,6 +33,11 @@ NUMBER = tl.constexpr(2)
 REAL = tl.constexpr(3)
 FIRST_KEY_BLOCK = tl.constexpr(4)
 LAST_QUERY_BLOCK = tl.constexpr(5)
+# The rest is zero unless the row is crowded.
+LONG_SLOTS = tl.constexpr(6)  # How many slots are in use.
+SHORT_FIRST = tl.constexpr(7)  # These three are the `Run` of the cell that has the slot's number.
+SHORT_STOP = tl.constexpr(8)
+SHORT_OFFSET = tl.constexpr(9)
 
 # summary[head, field, slot], for pruning
 SUMMARY_FIELDS = tl.constexpr(5)
@@ -49,7 +55,7 @@ ROW_SUM = tl.constexpr(2)  # Of the logits' gradient: what rounding DELTA leaves
 BALANCE = tl.constexpr(3)  # Its column sum minus its row sum.
 
 
-UNSPECIALIZED = ["batch_heads", "heads", "group", "slots", "first_query", "window", "wave"]
+UNSPECIALIZED = ["batch_heads", "heads", "group", "slots", "first_query", "window", "wave", "crowded"]
 """Triton would compile anew when one became 1 or a multiple of 16. In a tuple that could not be prevented."""
 
 
@@ -121,6 +127,12 @@ def plan_entry(plan: tl.tensor, batch_head: tl.tensor, slot: tl.tensor, slots: t
 
 
 @triton.jit
+def slots_to_visit(plan: tl.tensor, slots: tl.tensor, crowded: tl.tensor) -> tl.tensor:
+    """A Hopper kernel's loader would take nearly as long over an unused slot as over a job."""
+    return tl.load(plan + LONG_SLOTS, crowded > 0, slots)
+
+
+@triton.jit
 def load_block(plan: tl.tensor, batch_head: tl.tensor, slot: tl.tensor, slots: tl.tensor) -> Block:
     entry = plan_entry(plan, batch_head, slot, slots)
     number = tl.load(entry + NUMBER)
@@ -157,16 +169,23 @@ def field(fields: Fields, FIELD: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def store_row_data(row_data: Fields, rows: tl.tensor, shift: tl.tensor, delta: tl.tensor, row_sum: tl.tensor) -> None:
+def store_delta(
+    row_data: Fields, rows: tl.tensor, delta: tl.tensor, row_sum: tl.tensor, live: tl.tensor | None = None
+) -> None:
     """`row_sum` is that of the logits' gradient, as computed with `delta`.
 
     It would be zero but for the rounding of `out`, so it is just what `delta` lacks. The gates' gradient adds up the
     errors of all later rows, and would be swamped by them where it is small.
     """
     corrected = delta + row_sum
+    tl.store(field(row_data, DELTA) + rows, corrected, live)
+    tl.store(field(row_data, ROW_SUM) + rows, row_sum - (corrected - delta), live)
+
+
+@triton.jit
+def store_row_data(row_data: Fields, rows: tl.tensor, shift: tl.tensor, delta: tl.tensor, row_sum: tl.tensor) -> None:
     tl.store(field(row_data, SHIFT) + rows, shift)
-    tl.store(field(row_data, DELTA) + rows, corrected)
-    tl.store(field(row_data, ROW_SUM) + rows, row_sum - (corrected - delta))
+    store_delta(row_data, rows, delta, row_sum)
 
 
 @triton.jit

@@ -56,12 +56,13 @@ def forward_kernel_sm90(
     first_query: gl.tensor,
     window: gl.tensor,
     wave: gl.tensor,
+    crowded: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
     operands = ForwardOperands(out, schedule, logit_options, window, _Destination(all_sums, heads, slots), None)
-    sources = Sources(sizes, wave, schedule, all_sums, plan)
+    sources = Sources(sizes, wave, crowded, schedule, all_sums, plan)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
     gl.warp_specialize(

@@ -14,12 +14,15 @@ from .blocks import (
     KEY_MASS,
     LAST_QUERY_BLOCK,
     LENGTH,
+    LONG_SLOTS,
     NUMBER,
     ORIGIN,
+    PLAN_FIELDS,
     PREFIX,
     PREFIX_LOW,
     REAL,
     ROW_FIELDS,
+    SHORT_FIRST,
     SUFFIX,
     SUM_FIELDS,
     SUMMARY_FIELDS,
@@ -29,6 +32,7 @@ from .blocks import (
     plan_entry,
     sequence_fields,
 )
+from .segments import Boundaries, count_long_slots, find_long_segment, find_segment
 
 # Lower gates are raised to this, which keeps every sum finite. Its exponential is zero whatever logit is added, up to
 # a million, where float32 has long stopped telling logits apart.
@@ -43,16 +47,8 @@ class Gates(NamedTuple):
     head_stride: tl.tensor
 
 
-class Boundaries(NamedTuple):
-    """Where each row of the batch is cut into sequences and padding."""
-
-    pointer: tl.tensor
-    batch_stride: tl.tensor
-    stride: tl.tensor
-
-
 @triton.jit
-def _own_slot(heads: tl.tensor, slots: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def own_slot(heads: tl.tensor, slots: tl.tensor, BLOCK_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     head_blocks = tl.cdiv(heads, BLOCK_HEADS)
     batch_slot = tl.program_id(0) // head_blocks
     return (
@@ -63,42 +59,23 @@ def _own_slot(heads: tl.tensor, slots: tl.tensor, BLOCK_HEADS: tl.constexpr) -> 
 
 
 @triton.jit
-def _gate_pointers(g: Gates, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+def gate_pointers(g: Gates, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     row = g.pointer + batch.to(tl.int64) * (g.batch_stride_times_16 >> 4)
     return row + tokens.to(tl.int64)[None, :] * g.token_stride + head.to(tl.int64)[:, None] * g.head_stride
 
 
 @triton.jit
-def _segment_origin(
-    boundaries: tl.tensor, stride: tl.tensor, segment: tl.tensor, count: tl.tensor, keys: tl.tensor
-) -> tl.tensor:
-    """`count` boundaries cut a row into `count + 1` segments."""
-    inner = tl.load(boundaries + (segment - 1).to(tl.int64) * stride, (segment > 0) & (segment <= count), 0)
-    return tl.where(segment > count, keys, tl.minimum(tl.maximum(inner, 0), keys).to(tl.int32))
-
-
-@triton.jit
-def _find_segment(
-    boundaries: tl.tensor, stride: tl.tensor, slot: tl.tensor, count: tl.tensor, keys: tl.tensor, PACKED: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Segment s has the slots from `origin // BLOCK + s` on, which leaves room for its partial last block."""
-    low, high = tl.zeros_like(slot), count + 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        starts_before = _segment_origin(boundaries, stride, middle, count, keys) // BLOCK + middle <= slot
-        low, high = tl.where(starts_before, middle, low), tl.where(starts_before, high, middle)
-    origin = _segment_origin(boundaries, stride, low, count, keys)
-    length = tl.maximum(_segment_origin(boundaries, stride, low + 1, count, keys) - origin, 0)
-    real = low > 0
-    if PACKED:
-        real &= low < count
-    return origin, length, slot - origin // BLOCK - low, real
+def load_gates(g: Gates, batch: tl.tensor, head: tl.tensor, tokens: tl.tensor, counted: tl.tensor) -> tl.tensor:
+    """In float64 and base 2."""
+    gates = tl.load(gate_pointers(g, batch, head, tokens), counted, 0.0).to(tl.float64)
+    return tl.where(gates < GATE_FLOOR, GATE_FLOOR, gates) * tl.full([], LOG2_E, tl.float64)
 
 
 @triton.jit(do_not_specialize=["count", "keys", "heads", "slots", "schedule_size"])
 def sum_gates_kernel(
     g: Gates,
     boundaries: Boundaries | None,
+    cells: tl.tensor | None,
     sums: tl.tensor,
     plan: tl.tensor,
     summary: tl.tensor | None,
@@ -111,15 +88,20 @@ def sum_gates_kernel(
     PACKED: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
-    """Without a `summary` the plan is final. With one, it holds the diagonal alone until `prune_kernel` widens it."""
+    """Without a `summary` the plan is final. With one, it holds the diagonal alone until `prune_kernel` widens it.
+
+    A crowded row comes with `cells` in place of `boundaries`.
+    """
     clear_schedule(schedule, schedule_size)
-    batch, slot, head = _own_slot(heads, slots, BLOCK_HEADS)
+    batch, slot, head = own_slot(heads, slots, BLOCK_HEADS)
     batch_head, live_head = batch * heads + head, head < heads
-    if boundaries is None:
+    if cells is not None:
+        origin, length, number, real = find_long_segment(cells, slot, keys)
+    elif boundaries is None:
         origin, length, number, real = 0, keys, slot, slot >= 0
     else:
         own = boundaries.pointer + batch.to(tl.int64) * boundaries.batch_stride
-        origin, length, number, real = _find_segment(own, boundaries.stride, slot, count, keys, PACKED)
+        origin, length, number, real = find_segment(own, boundaries.stride, slot, count, keys, PACKED)
 
     entry = plan_entry(plan, batch_head, slot, slots)
     tl.store(entry + ORIGIN, origin, live_head)
@@ -128,14 +110,19 @@ def sum_gates_kernel(
     tl.store(entry + REAL, real.to(tl.int32), live_head)
     tl.store(entry + FIRST_KEY_BLOCK, 0 if summary is None else number, live_head)
     tl.store(entry + LAST_QUERY_BLOCK, slots if summary is None else number, live_head)
+    tl.store(entry + LONG_SLOTS, 0 if cells is None else count_long_slots(cells, keys), live_head)
+    for unset in tl.static_range(SHORT_FIRST, PLAN_FIELDS):
+        tl.store(entry + unset, 0, live_head)
+    if cells is not None:
+        # The short sequences lie where the unused slots would.
+        if number * BLOCK >= length:
+            return
 
     # A sequence's first gate is in no sum.
     lanes = tl.arange(0, BLOCK)
     positions = number * BLOCK + lanes
     counted = live_head[:, None] & ((positions > 0) & (positions < tl.where(real, length, 0)))[None, :]
-    gates = tl.load(_gate_pointers(g, batch, head, origin + positions), counted, 0.0).to(tl.float64)
-    gates = tl.where(gates < GATE_FLOOR, GATE_FLOOR, gates) * tl.full([], LOG2_E, tl.float64)
-    prefix = tl.cumsum(gates, 1)
+    prefix = tl.cumsum(load_gates(g, batch, head, origin + positions, counted), 1)
     total = tl.sum(tl.where(lanes[None, :] == BLOCK - 1, prefix, 0.0), 1)
     suffix = (total[:, None] - prefix).to(tl.float32)
 
@@ -166,7 +153,7 @@ def grad_gates_kernel(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     """Gate t is in the logits with j < t <= i, so its gradient is the sum of BALANCE over the tokens before t."""
-    batch, slot, head = _own_slot(heads, slots, BLOCK_HEADS)
+    batch, slot, head = own_slot(heads, slots, BLOCK_HEADS)
     block = load_block(plan, batch * heads, slot, slots)
     batch_head, live_head = (batch * heads + head)[:, None], (head < heads)[:, None]
     lanes = tl.arange(0, BLOCK)
@@ -183,6 +170,6 @@ def grad_gates_kernel(
     balance = field(sequence_fields(rows, batch_head, slot, slots, ROW_FIELDS, BLOCK), BALANCE)
     previous = tl.load(balance + lanes[None, :] - 1, live & (lanes > 0)[None, :], 0.0)
     gradient = tl.sum(earlier, 1)[:, None] + tl.cumsum(previous, 1)
-    gates = tl.load(_gate_pointers(g, batch, head, block.origin + positions), live, 0.0).to(tl.float32)
+    gates = tl.load(gate_pointers(g, batch, head, block.origin + positions), live, 0.0).to(tl.float32)
     gradient = tl.where(gates < GATE_FLOOR, 0.0, gradient)
-    tl.store(_gate_pointers(grad_g, batch, head, block.origin + positions), gradient, live)
+    tl.store(gate_pointers(grad_g, batch, head, block.origin + positions), gradient, live)

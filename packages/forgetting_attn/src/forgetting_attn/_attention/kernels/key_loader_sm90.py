@@ -45,6 +45,7 @@ from .blocks import (
 class Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
+    crowded: gl.tensor
     schedule: Schedule
     all_sums: gl.tensor
     plan: gl.tensor
@@ -96,12 +97,12 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
     BACKWARD: gl.constexpr = len(resident) == 2
     jobs = queues.jobs
     batch_heads, heads, group, slots, first_query, window = sources.sizes
-    tiles = slots - first_query // BLOCK
+    tiles = blocks.slots_to_visit(sources.plan, slots, sources.crowded) - first_query // BLOCK
     job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     work = first_work(sources.schedule, batch_heads * tiles)
     while work < batch_heads * tiles:
         batch_head, tile = assign_work(work, batch_heads, tiles, sources.wave)
-        slot = slots - 1 - tile
+        slot = first_query // BLOCK + tiles - 1 - tile
         block = blocks.load_block(sources.plan, batch_head, slot, slots)
         start = block.number * BLOCK
         if start < block.length:

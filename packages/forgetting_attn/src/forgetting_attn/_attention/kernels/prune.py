@@ -80,9 +80,9 @@ def bound_logits_kernel(
         numbers = first + tl.arange(0, CHUNK)
         decay += tl.minimum(tl.load(field(blocks, TOTAL) + numbers, numbers * BLOCK < block.length, 0.0), 0.0)
 
-    # If the whole sequence forgets too little for anything to be skipped, save reading q and k.
+    # If the whole sequence is too short or forgets too little for anything to be skipped, save reading q and k.
     key_norm, query_norm, slack = float("inf"), float("inf"), float("inf")
-    if tl.sum(decay) < log_tol:
+    if (block.length > 2 * BLOCK) & (tl.sum(decay) < log_tol):
         batch, head = batch_head // heads, batch_head % heads
         positions = start + tl.arange(0, BLOCK)
         is_key = positions < block.length
