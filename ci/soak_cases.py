@@ -65,6 +65,12 @@ def _forgetting_crowded(size: int) -> Call:
     return _forgetting(_BF16, 1, 6144, size, lowest_gate=-0.1, cu_seqlens=lengths.cumsum(0))
 
 
+def _forgetting_split(queries: int, keys: int, heads: int) -> Call:
+    """One key head has so few jobs that they are split."""
+    q, k, v = (torch.randn(1, *shape, 128, dtype=_BF16) for shape in ((queries, heads), (keys, 1), (keys, 1)))
+    return _training(parallel_forgetting_attn, q, k, v, -torch.rand(1, keys, heads) / 1000)
+
+
 def _forgetting_decode() -> Call:
     q, k, v = _heads(_BF16, 16, 2048, 128)
     return partial(forgetting_attn_decode, q[:, :1], k, v, -torch.rand(16, 2048, 4) / 100, torch.randint(2049, (16,)))
@@ -145,6 +151,9 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "packed, with a window": _forgetting_packed,
         "short sequences, heads of 64": partial(_forgetting_crowded, 64),
         "short sequences, heads of 128": partial(_forgetting_crowded, 128),
+        "split heads": partial(_forgetting_split, 1024, 1024, 16),
+        "split keys, 24 queries": partial(_forgetting_split, 24, 8192, 4),
+        "split keys, 256 queries": partial(_forgetting_split, 256, 8192, 4),
         "decoding": _forgetting_decode,
     },
     "fp8_index": {

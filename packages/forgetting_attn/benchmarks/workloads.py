@@ -25,17 +25,20 @@ class Workload(NamedTuple):
     k_heads: int
     size: int
     gates: str = "slow"
+    queries: int | None = None
+    """If they are fewer than the tokens."""
 
     def __str__(self) -> str:
         heads = f"{self.q_heads}/{self.k_heads} heads of {self.size}"
-        return f"B={self.batch}, T={self.tokens}, {heads}, {self.gates} gates"
+        queries = "" if self.queries is None else f"Tq={self.queries}, "
+        return f"B={self.batch}, {queries}T={self.tokens}, {heads}, {self.gates} gates"
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         q, k, v = (
             torch.randn(self.batch, self.tokens, heads, self.size, device="cuda", dtype=torch.bfloat16)
             for heads in (self.q_heads, self.k_heads, self.k_heads)
         )
-        return q, k, v, torch.empty(q.shape[:3], device="cuda").uniform_(*GATES[self.gates])
+        return q[:, : self.queries], k, v, torch.empty(q.shape[:3], device="cuda").uniform_(*GATES[self.gates])
 
 
 LARGE = [
@@ -44,6 +47,7 @@ LARGE = [
     Workload(2, 8192, 16, 16, 128),
     Workload(2, 8192, 32, 8, 128),
 ]
+FEW_JOBS = [Workload(1, 4096, 32, 1, 128), *(Workload(1, 32768, 8, 8, 128, queries=queries) for queries in (24, 128))]
 PACKED = Workload(1, 65536, 16, 16, 64)
 """To be cut into sequences by `in_sequences`."""
 

@@ -2,10 +2,11 @@
 
 import itertools
 
+import pytest
 import torch
 
 from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn, reference
-from forgetting_attn._attention import tuning
+from forgetting_attn._attention import launch_splits, tuning
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads, prefer_family, runs_hopper_kernels
 
@@ -24,8 +25,11 @@ def indices(draws, device, values):
     return draws.relaid(torch.tensor(values, device=device, dtype=draws.form(torch.int32, torch.int64)))[0]
 
 
-def test_attention(draws, device, make_inputs, check, monkeypatch):
+@pytest.mark.parametrize("splits", [None, 3])
+def test_attention(draws, device, make_inputs, check, monkeypatch, splits):
     choose_kernels(draws, device, monkeypatch)
+    if splits is not None:
+        monkeypatch.setattr(launch_splits, "count_splits", lambda *_: splits)
     dtype, sizes, heads = draws.form(*DTYPES), draws.form(*SIZES), draws.form(*HEADS)
     keys = draws.integer(1, 1500 if device.type == "cuda" else 300)
     batch, queries = draws.integer(1, 2), draws.choice(keys, draws.integer(1, keys))

@@ -22,6 +22,8 @@ SHORTEST_PIPELINED = 256
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
 TYPICAL_LENGTHS = (1024, 128)
+# Likewise for `select_combine`.
+TYPICAL_SPLITS = (2, 64)
 
 HOPPER_FORWARD = {
     64: Tiles(block_queries=128, block_keys=64, warps=4, stages=3, tma=True, optimistic=True),
@@ -78,6 +80,11 @@ def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
 
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     return _select(PIPELINED_BACKWARD_DKDV, HOPPER_BACKWARD_DKDV, problem)
+
+
+def select_combine(splits: int) -> tuple[int, int]:
+    """How many splits a program of `combine_outputs_kernel` reads at once, and its warps."""
+    return (8, 1) if splits <= 16 else (64, 4)
 
 
 def select_short_forward(problem: Problem) -> Tiles:

@@ -37,6 +37,11 @@ def is_crowded(keys: int, slots: int) -> bool:
     return slots == _most_slots(keys)
 
 
+def count_sequences(keys: int, slots: int) -> int:
+    """In a row, likewise. A crowded one may have more."""
+    return max(slots - ceil_div(keys, BLOCK) - 2, 1)
+
+
 def _most_slots(keys: int) -> int:
     return 3 * keys // (2 * BLOCK) + SPARE_SLOTS
 

@@ -1,7 +1,8 @@
 """dv = P' grad_out and dk = scale dS' q
 
 One program owns one tile of keys of one key head. It walks the queries of every head of the group in turn, so the
-group is summed in registers. Tiles are transposed: keys lie on the rows.
+group is summed in registers. Tiles are transposed: keys lie on the rows. With several `splits` it takes a share
+of the heads.
 """
 
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 from ..._common.attention.logits import LogitOptions, form_logits
 from ..._common.attention.matmuls import add_to_dk_and_dv, row_products
 from ..._common.attention.schedule import assign_work
+from ..._common.attention.splits import locate_split, share_of_group, store_entries
 from ..._common.attention.tiles import Head, View, head_of, load_rows, load_whole_tile, store_rows
 from .blocks import (
     BALANCE,
@@ -114,6 +116,7 @@ def backward_dkdv_kernel(
     plan: tl.tensor,
     all_rows: tl.tensor,
     tile_balance: tl.tensor,
+    entries: tl.tensor,
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -121,11 +124,14 @@ def backward_dkdv_kernel(
     first_query: tl.tensor,
     window: tl.tensor,
     wave: tl.tensor,
+    tokens: tl.tensor,
+    splits: tl.tensor,
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
     tiles = slots * (BLOCK // CONFIG.block_keys)
-    batch_key_head, tile = assign_work(tl.program_id(0), batch_heads // group, tiles, wave)
+    batch_key_head, tile = assign_work(tl.program_id(0) // splits, batch_heads // group, tiles, wave)
+    split = tl.program_id(0) % splits
     slot = tile * CONFIG.block_keys // BLOCK
     place = load_block(plan, batch_key_head * group, slot, slots)
     if place.number * BLOCK >= place.length:
@@ -143,7 +149,9 @@ def backward_dkdv_kernel(
     key_result = tl.full([CONFIG.block_keys, CONFIG.key_width], 0, tl.float32)
     value_result = tl.full([CONFIG.block_keys, CONFIG.value_width], 0, tl.float32)
     origin = place.origin - first_query
-    for member in range(group):
+    first_member, members, _share, _shares = share_of_group(group, split, splits)
+    for index in range(1 if group == 1 else members):
+        member = first_member + index
         head, batch_head = key_head * group + member, batch_key_head * group + member
         sums = sequence_fields(all_sums, batch_head, slot - place.number, slots, SUM_FIELDS, BLOCK)
         row_data = sequence_fields(all_rows, batch_head, slot - place.number, slots, ROW_FIELDS, BLOCK)
@@ -168,11 +176,13 @@ def backward_dkdv_kernel(
         tl.store(field(row_data, BALANCE) + columns, balance)
         tl.store(tile_balance + batch_head.to(tl.int64) * tiles + tile, tl.sum(balance))
 
-    store_rows(
-        head_of(dk, batch, key_head, place.origin, CONFIG),
-        start,
-        in_k,
-        key_result * logit_options.scale,
-        CONFIG.key_size,
-    )
-    store_rows(head_of(dv, batch, key_head, place.origin, CONFIG), start, in_k, value_result, CONFIG.value_size)
+    key_result *= logit_options.scale
+    if splits > 1:
+        ENTRY_WIDTH: tl.constexpr = CONFIG.key_width + CONFIG.value_width
+        own = locate_split(split, splits, batch, place.origin, key_head, tokens, heads // group)
+        own_entries = own.first_entry + columns * own.entry_stride
+        store_entries(entries, own_entries, in_k, key_result, ENTRY_WIDTH)
+        store_entries(entries + CONFIG.key_width, own_entries, in_k, value_result, ENTRY_WIDTH)
+    else:
+        store_rows(head_of(dk, batch, key_head, place.origin, CONFIG), start, in_k, key_result, CONFIG.key_size)
+        store_rows(head_of(dv, batch, key_head, place.origin, CONFIG), start, in_k, value_result, CONFIG.value_size)

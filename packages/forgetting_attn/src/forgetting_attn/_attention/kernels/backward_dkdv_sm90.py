@@ -1,6 +1,6 @@
 """`backward_dkdv.py` for Hopper. `_common/attention/sm90` does the arithmetic.
 
-A job is one block of keys and one query head.
+A job is one block of keys and one query head. Several splits share out the heads of a group.
 """
 
 from typing import NamedTuple
@@ -30,6 +30,7 @@ from ..._common.attention.sm90.jobs import (
 )
 from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
 from ..._common.attention.sm90.rings import wait_free
+from ..._common.attention.splits import locate_split, share_of_group
 from ..._common.attention.tiles import View
 from . import blocks
 from .blocks import (
@@ -51,6 +52,8 @@ class _Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
     crowded: gl.tensor
+    tokens: gl.tensor
+    splits: gl.tensor
     schedule: Schedule
     all_sums: gl.tensor
     plan: gl.tensor
@@ -126,17 +129,22 @@ def _load_queries(
     batch_heads, heads, group, slots, first_query, window = sources.sizes
     batch_key_heads, tiles = batch_heads // group, blocks.slots_to_visit(sources.plan, slots, sources.crowded)
     job_count, key_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    work = first_work(sources.schedule, batch_key_heads * tiles)
-    while work < batch_key_heads * tiles:
-        batch_key_head, slot = assign_work(work, batch_key_heads, tiles, sources.wave)
-        batch, first_head = batch_key_head * group // heads, batch_key_head * group % heads
+    splits = sources.splits
+    total = batch_key_heads * tiles * splits
+    work = first_work(sources.schedule, total)
+    while work < total:
+        batch_key_head, slot = assign_work(work // splits, batch_key_heads, tiles, sources.wave)
+        batch, key_head = batch_key_head // (heads // group), batch_key_head % (heads // group)
         place = blocks.load_block(sources.plan, batch_key_head * group, slot, slots)
         start, origin = place.number * BLOCK, place.origin - first_query
         if start < place.length:
             token = place.origin + start
-            load_resident(queues, key_count, resident, batch, first_head // group, token)
+            load_resident(queues, key_count, resident, batch, key_head, token)
             key_count += 1
-            for head in range(first_head, first_head + group):
+            split = locate_split(work % splits, splits, batch, token, key_head, sources.tokens, heads // group)
+            first_member, members, _share, _shares = share_of_group(group, split.number, splits)
+            first_head = key_head * group + first_member
+            for head in range(first_head, first_head + members):
                 block = blocks.load_block(sources.plan, batch * heads + head, slot, slots)
                 sums = sequence_fields(
                     sources.all_sums, batch * heads + head, slot - place.number, slots, SUM_FIELDS, BLOCK
@@ -159,29 +167,13 @@ def _load_queries(
                 put_token_data(jobs, job_count, COARSE, -prefix)
                 put_token_data(jobs, job_count, FINE, -prefix_low)
                 put_token_data(jobs, job_count, DELTA, -row_sum)
-                job = Job(
-                    steps,
-                    masked_steps,
-                    True,
-                    batch,
-                    head,
-                    token,
-                    0,
-                    place.length - start,
-                    slot,
-                    work,
-                    group,
-                    0,
-                    1,
-                    0,
-                    0,
-                )
-                post_job(jobs, job_count, job)
+                of_rows = (batch, head, token, 0, place.length - start, slot)
+                post_job(jobs, job_count, Job(steps, masked_steps, True, *of_rows, work, members, *split))
                 _stream_queries(
                     queues, count, streamed, batch, head, origin, block, queries, sums, data, CONFIG.block_streamed
                 )
                 job_count, count = job_count + 1, count + steps
-        work = next_work(sources.schedule, work, batch_key_heads * tiles)
+        work = next_work(sources.schedule, work, total)
     post_stop(jobs, job_count)
 
 
@@ -209,6 +201,7 @@ def backward_dkdv_kernel_sm90(
     plan: gl.tensor,
     all_rows: gl.tensor,
     tile_balance: gl.tensor,
+    entries: gl.tensor,
     batch_heads: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
@@ -217,14 +210,15 @@ def backward_dkdv_kernel_sm90(
     window: gl.tensor,
     wave: gl.tensor,
     crowded: gl.tensor,
+    tokens: gl.tensor,
+    splits: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
-    operands = DkdvOperands(
-        dk, dv, group, logit_options, window, _Destination(all_rows, tile_balance, heads, slots), None, None
-    )
-    sources = _Sources(sizes, wave, crowded, schedule, all_sums, plan, all_rows)
+    destination = _Destination(all_rows, tile_balance, heads, slots)
+    operands = DkdvOperands(dk, dv, group, logit_options, window, destination, entries, None)
+    sources = _Sources(sizes, wave, crowded, tokens, splits, schedule, all_sums, plan, all_rows)
     resident, streamed = (k, v) if CONFIG.with_dk else (k,), (q, grad_out)
     queues = make_queues(resident, streamed, CONFIG)
     gl.warp_specialize(

@@ -10,6 +10,7 @@ import triton.language as tl
 from ..._common.attention.logits import LogitOptions, form_logits, logits_gradient
 from ..._common.attention.matmuls import add_product, row_products
 from ..._common.attention.schedule import assign_work
+from ..._common.attention.splits import locate_split, store_entries
 from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
 from .blocks import (
     BLOCK,
@@ -27,8 +28,11 @@ from .blocks import (
     masked_tile_key_bias,
     masked_tile_start,
     sequence_fields,
+    share_of_keys,
+    split_row_sums,
     store_row_data,
     total_if_block_starts,
+    totals_of_nearer_splits,
 )
 
 
@@ -45,6 +49,8 @@ def backward_dq_kernel(
     all_sums: tl.tensor,
     plan: tl.tensor,
     all_rows: tl.tensor,
+    entries: tl.tensor,
+    row_sums: tl.tensor,
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -52,11 +58,14 @@ def backward_dq_kernel(
     first_query: tl.tensor,
     window: tl.tensor,
     wave: tl.tensor,
+    tokens: tl.tensor,
+    splits: tl.tensor,
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
     tiles = (slots - first_query // BLOCK) * (BLOCK // CONFIG.block_queries)
-    batch_head, tile = assign_work(tl.program_id(0), batch_heads, tiles, wave)
+    batch_head, tile = assign_work(tl.program_id(0) // splits, batch_heads, tiles, wave)
+    split = tl.program_id(0) % splits
     slot_position = slots * BLOCK - (tile + 1) * CONFIG.block_queries
     slot = slot_position // BLOCK
     block = load_block(plan, batch_head, slot, slots)
@@ -67,7 +76,6 @@ def backward_dq_kernel(
     k_head = head_of(k, batch, head // group, block.origin, CONFIG)
     v_head = head_of(v, batch, head // group, block.origin, CONFIG)
     sums = sequence_fields(all_sums, batch_head, slot - block.number, slots, SUM_FIELDS, BLOCK)
-    row_data = sequence_fields(all_rows, batch_head, slot - block.number, slots, ROW_FIELDS, BLOCK)
     start = block.number * BLOCK + slot_position % BLOCK
     rows = start + tl.arange(0, CONFIG.block_queries)
     in_q = (rows < block.length) & (origin + rows >= 0)
@@ -79,13 +87,13 @@ def backward_dq_kernel(
     outputs = load_rows(head_of(out, batch, head, origin, CONFIG), start, real, CONFIG.value_size, CONFIG.value_width)
     delta = tl.sum(outputs.to(tl.float32) * grads.to(tl.float32), 1)
     shift = tl.load(field(sums, PREFIX) + rows) - tl.load(field(sums, LSE) + rows)
-    keys = key_range(block, start, first_query, window, CONFIG)
+    keys = share_of_keys(key_range(block, start, first_query, window, CONFIG), split, splits, CONFIG.block_keys, False)
 
     result = tl.full([CONFIG.block_queries, CONFIG.key_width], 0, tl.float32)
     row_sum = tl.full([CONFIG.block_queries], 0, tl.float32)
-    between = 0.0
-    for index in range((keys.diagonal_start - keys.whole_start) // CONFIG.block_keys):
-        position = keys.diagonal_start - (index + 1) * CONFIG.block_keys
+    between = totals_of_nearer_splits(sums, keys, tl.arange(0, 128))
+    for index in range((keys.whole_stop - keys.whole_start) // CONFIG.block_keys):
+        position = keys.whole_stop - (index + 1) * CONFIG.block_keys
         key_tile = load_whole_tile(
             k_head, first_descriptor, position, CONFIG.block_keys, CONFIG.key_size, CONFIG.key_width
         )
@@ -119,5 +127,13 @@ def backward_dq_kernel(
         result = add_product(result, grad_logits, key_tile, CONFIG)
         between += total_if_block_starts(sums, position)
 
-    store_row_data(row_data, rows, shift, delta, tl.where(real, row_sum, 0.0))
-    store_rows(head_of(dq, batch, head, origin, CONFIG), start, in_q, result * logit_options.scale, CONFIG.key_size)
+    row_data = sequence_fields(all_rows, batch_head, slot, slots, ROW_FIELDS, BLOCK)
+    own_row_sums = split_row_sums(row_sums, batch_head, slot, slots, first_query, split, splits)
+    places = slot_position % BLOCK + tl.arange(0, CONFIG.block_queries)
+    store_row_data(row_data, own_row_sums, places, shift, delta, tl.where(real, row_sum, 0.0), split, splits)
+    result *= logit_options.scale
+    if splits > 1:
+        own = locate_split(split, splits, batch, origin, head, tokens, heads)
+        store_entries(entries, own.first_entry + rows * own.entry_stride, in_q, result, CONFIG.key_width)
+    else:
+        store_rows(head_of(dq, batch, head, origin, CONFIG), start, in_q, result, CONFIG.key_size)

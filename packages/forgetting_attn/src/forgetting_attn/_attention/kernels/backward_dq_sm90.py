@@ -27,17 +27,21 @@ from .key_loader_sm90 import Sources, load_keys
 
 class _Destination(NamedTuple):
     all_rows: gl.tensor
+    row_sums: gl.tensor
     heads: gl.tensor
     slots: gl.tensor
+    first_query: gl.tensor
 
 
 @gluon.jit
 def _save_row_data(
     destination: _Destination, job: Job, rows: gl.tensor, bias: gl.tensor, delta: gl.tensor, row_sum: gl.tensor
 ) -> None:
-    batch_head = job.batch * destination.heads + job.head
-    row_data = sequence_fields(destination.all_rows, batch_head, job.place, destination.slots, ROW_FIELDS, BLOCK)
-    blocks.store_row_data(row_data, rows, bias, delta, row_sum)
+    all_rows, row_sums, heads, slots, first_query = destination
+    batch_head, split = job.batch * heads + job.head, job.work % job.splits
+    row_data = sequence_fields(all_rows, batch_head, job.place, slots, ROW_FIELDS, BLOCK)
+    own_row_sums = blocks.split_row_sums(row_sums, batch_head, job.place, slots, first_query, split, job.splits)
+    blocks.store_row_data(row_data, own_row_sums, rows, bias, delta, row_sum, split, job.splits)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED)
@@ -52,6 +56,8 @@ def backward_dq_kernel_sm90(
     all_sums: gl.tensor,
     plan: gl.tensor,
     all_rows: gl.tensor,
+    entries: gl.tensor,
+    row_sums: gl.tensor,
     batch_heads: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
@@ -60,12 +66,15 @@ def backward_dq_kernel_sm90(
     window: gl.tensor,
     wave: gl.tensor,
     crowded: gl.tensor,
+    tokens: gl.tensor,
+    splits: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
-    operands = DqOperands(out, dq, logit_options, window, _Destination(all_rows, heads, slots), None)
-    sources = Sources(sizes, wave, crowded, schedule, all_sums, plan)
+    destination = _Destination(all_rows, row_sums, heads, slots, first_query)
+    operands = DqOperands(out, dq, logit_options, window, destination, entries)
+    sources = Sources(sizes, wave, crowded, tokens, splits, schedule, all_sums, plan)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
     gl.warp_specialize(

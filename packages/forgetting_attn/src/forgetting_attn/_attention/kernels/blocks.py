@@ -13,6 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._common.attention.splits import share_of
 from .. import workspace
 
 BLOCK = tl.constexpr(workspace.BLOCK)
@@ -55,7 +56,18 @@ ROW_SUM = tl.constexpr(2)  # Of the logits' gradient: what rounding DELTA leaves
 BALANCE = tl.constexpr(3)  # Its column sum minus its row sum.
 
 
-UNSPECIALIZED = ["batch_heads", "heads", "group", "slots", "first_query", "window", "wave", "crowded"]
+UNSPECIALIZED = [
+    "batch_heads",
+    "heads",
+    "group",
+    "slots",
+    "first_query",
+    "window",
+    "wave",
+    "crowded",
+    "tokens",
+    "splits",
+]
 """Triton would compile anew when one became 1 or a multiple of 16. In a tuple that could not be prevented."""
 
 
@@ -96,6 +108,8 @@ class KeyRange(NamedTuple):
     """The key tiles of a query tile: `edge_tiles` that the window cuts, then whole ones, then the diagonal block's."""
 
     whole_start: tl.tensor
+    whole_stop: tl.tensor
+    """Before `diagonal_start` only in a split."""
     diagonal_start: tl.tensor
     edge_tiles: tl.tensor
     masked_tiles: tl.tensor
@@ -183,9 +197,37 @@ def store_delta(
 
 
 @triton.jit
-def store_row_data(row_data: Fields, rows: tl.tensor, shift: tl.tensor, delta: tl.tensor, row_sum: tl.tensor) -> None:
-    tl.store(field(row_data, SHIFT) + rows, shift)
-    store_delta(row_data, rows, delta, row_sum)
+def store_row_data(
+    row_data: Fields,
+    own_row_sums: tl.tensor,
+    rows: tl.tensor,
+    shift: tl.tensor,
+    delta: tl.tensor,
+    row_sum: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+) -> None:
+    """For one slot. A split has only a part of the row sum, so `correct_deltas_kernel` corrects `delta` later."""
+    if splits > 1:
+        tl.store(own_row_sums + rows, row_sum)
+    if split == 0:
+        tl.store(field(row_data, SHIFT) + rows, shift)
+        store_delta(row_data, rows, delta, tl.where(splits > 1, 0.0, row_sum))
+
+
+@triton.jit
+def split_row_sums(
+    row_sums: tl.tensor,
+    batch_head: tl.tensor,
+    slot: tl.tensor,
+    slots: tl.tensor,
+    first_query: tl.tensor,
+    split: tl.tensor,
+    splits: tl.tensor,
+) -> tl.tensor:
+    """In `row_sums[head, slot, split, token]`, whose slots start with the first query's."""
+    first_slot = first_query // BLOCK
+    return row_sums + ((batch_head * (slots - first_slot) + slot - first_slot) * splits + split) * BLOCK
 
 
 @triton.jit
@@ -239,9 +281,39 @@ def key_range(
     return KeyRange(
         tl.where(has_queries, whole_start, diagonal_start),
         diagonal_start,
-        edge_tiles,
+        diagonal_start,
+        tl.where(has_queries, edge_tiles, 0),
         tl.where(has_queries, masked_tiles, 0),
     )
+
+
+@triton.jit
+def share_of_keys(
+    keys: KeyRange, split: tl.tensor, splits: tl.tensor, STEP: tl.constexpr, NEEDS_MASKED_TILE: tl.constexpr
+) -> KeyRange:
+    """The splits share out the earlier blocks' tiles, nearest first, and the first split has the diagonal block too.
+
+    A later split that NEEDS_MASKED_TILE counts its farthest tile as an edge tile.
+    """
+    nearer, count = share_of(keys.edge_tiles + (keys.whole_stop - keys.whole_start) // STEP, split, splits)
+    stop = keys.whole_stop - nearer * STEP
+    start = stop - count * STEP
+    whole_start = tl.maximum(keys.whole_start, start)
+    if NEEDS_MASKED_TILE:
+        whole_start = tl.maximum(whole_start, start + tl.where(split > 0, STEP, 0))
+    whole_start = tl.minimum(whole_start, stop)
+    edge_tiles = (whole_start - start) // STEP
+    diagonal_tiles = tl.where(split == 0, keys.masked_tiles - keys.edge_tiles, 0)
+    return KeyRange(whole_start, stop, keys.diagonal_start, edge_tiles, edge_tiles + diagonal_tiles)
+
+
+@triton.jit
+def totals_of_nearer_splits(sums: Fields, keys: KeyRange, lanes: tl.tensor) -> tl.tensor:
+    """What a walk from the diagonal would have added up by `keys.whole_stop`."""
+    totals = 0.0
+    if keys.whole_stop < keys.diagonal_start:
+        totals = totals_between(sums, tl.cdiv(keys.whole_stop, BLOCK) * BLOCK, keys.diagonal_start, lanes)
+    return totals
 
 
 @triton.jit

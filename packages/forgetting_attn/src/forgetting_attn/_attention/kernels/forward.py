@@ -1,7 +1,7 @@
 """out[i] = sum over j of softmax_j(scale q[i].k[j] + g[j+1] + ... + g[i]) v[j]
 
 One program owns one tile of queries of one head. It walks the key tiles backwards from the diagonal block, adding up
-the gates as it goes, and ends with the tiles that need a mask.
+the gates as it goes, and ends with the tiles that need a mask. With several `splits` it takes a share of the keys.
 """
 
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from ..._common.attention.logits import LogitOptions, form_logits
 from ..._common.attention.matmuls import add_product, row_products
 from ..._common.attention.schedule import assign_work
 from ..._common.attention.softmax import NO_LOGIT, SAFE_ROW_SUM, SoftmaxState, add_tile, finish_rows, start_softmax
+from ..._common.attention.splits import Partials, locate_split, store_split
 from ..._common.attention.tiles import Head, View, head_of, load_rows, load_whole_tile, store_rows
 from .blocks import (
     BLOCK,
@@ -30,7 +31,9 @@ from .blocks import (
     masked_tile_key_bias,
     masked_tile_start,
     sequence_fields,
+    share_of_keys,
     total_if_block_starts,
+    totals_of_nearer_splits,
 )
 
 
@@ -81,6 +84,7 @@ def forward_kernel(
     second_descriptor: tl.tensor_descriptor | None,
     all_sums: tl.tensor,
     plan: tl.tensor,
+    partials: Partials,
     batch_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
@@ -88,11 +92,14 @@ def forward_kernel(
     first_query: tl.tensor,
     window: tl.tensor,
     wave: tl.tensor,
+    tokens: tl.tensor,
+    splits: tl.tensor,
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
     tiles = (slots - first_query // BLOCK) * (BLOCK // CONFIG.block_queries)
-    batch_head, tile = assign_work(tl.program_id(0), batch_heads, tiles, wave)
+    batch_head, tile = assign_work(tl.program_id(0) // splits, batch_heads, tiles, wave)
+    split = tl.program_id(0) % splits
     slot_position = slots * BLOCK - (tile + 1) * CONFIG.block_queries
     slot = slot_position // BLOCK
     block = load_block(plan, batch_head, slot, slots)
@@ -107,7 +114,7 @@ def forward_kernel(
     rows = start + tl.arange(0, CONFIG.block_queries)
     in_q = (rows < block.length) & (block.origin + rows >= first_query)
     queries = load_rows(q_head, start, in_q & block.real, CONFIG.key_size, CONFIG.key_width)
-    keys = key_range(block, start, first_query, window, CONFIG)
+    keys = share_of_keys(key_range(block, start, first_query, window, CONFIG), split, splits, CONFIG.block_keys, False)
     walk = _Walk(queries, k_head, v_head, first_descriptor, second_descriptor, sums, logit_options)
 
     state = start_softmax(CONFIG.block_queries, CONFIG.value_width)
@@ -117,7 +124,7 @@ def forward_kernel(
         # bf16 weights have float32's range, so they need no running maximum unless the logits are extreme. The row sum
         # shows afterwards whether they were.
         tl.static_assert(queries.dtype == tl.bfloat16, "optimistic weights need float32's range")
-        state, between, largest = _whole_tiles(state, walk, keys.whole_start, keys.diagonal_start, CONFIG, False)
+        state, between, largest = _whole_tiles(state, walk, keys.whole_start, keys.whole_stop, CONFIG, False)
         safe = tl.min(((state.row_sum > 1 / SAFE_ROW_SUM) & (state.row_sum < SAFE_ROW_SUM)).to(tl.int32)) == 1
         # The finished rows go on as a state whose row sum is 1.
         so_far = finish_rows(0.0, state.row_sum, True, largest)
@@ -126,13 +133,14 @@ def forward_kernel(
             tl.where(safe, so_far.lse, NO_LOGIT),
             tl.zeros_like(largest) + safe.to(tl.float32),
         )
-        online_start = tl.where(safe, keys.diagonal_start, online_start)
+        online_start = tl.where(safe, keys.whole_stop, online_start)
         between = tl.where(safe, between, 0.0)
-    state, passed, _largest = _whole_tiles(state, walk, online_start, keys.diagonal_start, CONFIG, True)
-    between += passed
+    state, passed, _largest = _whole_tiles(state, walk, online_start, keys.whole_stop, CONFIG, True)
+    nearer = totals_of_nearer_splits(sums, keys, tl.arange(0, 128))
+    between += passed + nearer
 
     prefix, prefix_low = tl.load(field(sums, PREFIX) + rows), tl.load(field(sums, PREFIX_LOW) + rows)
-    state = SoftmaxState(state.out, state.row_max + prefix, state.row_sum)
+    state = SoftmaxState(state.out, state.row_max + nearer + prefix, state.row_sum)
     for index in tl.range(keys.masked_tiles, num_stages=1):
         position = masked_tile_start(keys, index, CONFIG.block_keys)
         columns = position + tl.arange(0, CONFIG.block_keys)
@@ -145,6 +153,10 @@ def forward_kernel(
         state = add_tile(state, tl.where(visible, logits, float("-inf")), values, CONFIG)
         between += total_if_block_starts(sums, position)
 
+    if splits > 1:
+        own = locate_split(split, splits, batch, block.origin - first_query, head, tokens, heads)
+        store_split(partials, own.first_entry + rows * own.entry_stride, in_q, state)
+        return
     finished = finish_rows(state.row_max, state.row_sum, in_q & block.real)
     tl.store(field(sums, LSE) + rows, tl.where(finished.live, finished.lse, float("inf")))
     result = state.out * tl.where(finished.live, finished.factor, 0.0)[:, None]

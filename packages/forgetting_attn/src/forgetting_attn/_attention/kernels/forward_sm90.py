@@ -14,6 +14,7 @@ from ..._common.attention.sm90.jobs import (
 )
 from ..._common.attention.sm90.queues import make_queues
 from ..._common.attention.softmax import FinishedRows
+from ..._common.attention.splits import Partials
 from ..._common.attention.tiles import View
 from .blocks import (
     BLOCK,
@@ -49,6 +50,7 @@ def forward_kernel_sm90(
     schedule: Schedule,
     all_sums: gl.tensor,
     plan: gl.tensor,
+    partials: Partials,
     batch_heads: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
@@ -57,12 +59,14 @@ def forward_kernel_sm90(
     window: gl.tensor,
     wave: gl.tensor,
     crowded: gl.tensor,
+    tokens: gl.tensor,
+    splits: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, slots, first_query, window)
-    operands = ForwardOperands(out, schedule, logit_options, window, _Destination(all_sums, heads, slots), None)
-    sources = Sources(sizes, wave, crowded, schedule, all_sums, plan)
+    operands = ForwardOperands(out, schedule, logit_options, window, _Destination(all_sums, heads, slots), partials)
+    sources = Sources(sizes, wave, crowded, tokens, splits, schedule, all_sums, plan)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
     gl.warp_specialize(

@@ -1,7 +1,7 @@
 """The loader warp of the two Hopper kernels that hold queries and stream keys.
 
-A job is one block of queries. The loader sends the masked tiles, then the whole ones backwards from the diagonal, and
-adds the totals of the blocks that it has passed to the keys' bias.
+A job is one block of queries, and its share of the keys if there are several splits. The loader sends the masked tiles,
+then the whole ones backwards from the diagonal, and adds the totals of the blocks that it has passed to the keys' bias.
 """
 
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from ..._common.attention.sm90.jobs import (
 )
 from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident
 from ..._common.attention.sm90.rings import wait_free
+from ..._common.attention.splits import locate_split
 from . import blocks
 from .blocks import (
     BLOCK,
@@ -46,6 +47,8 @@ class Sources(NamedTuple):
     sizes: Sizes
     wave: gl.tensor
     crowded: gl.tensor
+    tokens: gl.tensor
+    splits: gl.tensor
     schedule: Schedule
     all_sums: gl.tensor
     plan: gl.tensor
@@ -63,10 +66,11 @@ def _stream_keys(
     sums: blocks.Fields,
     STEP: gl.constexpr,
 ) -> None:
-    between = 0.0
-    if (keys.edge_tiles > 0) & (keys.masked_tiles > 0):
-        first_whole_block = gl.cdiv(keys.whole_start, BLOCK) * BLOCK
-        between = blocks.totals_between(sums, first_whole_block, keys.diagonal_start, loader_range(32))
+    nearer = blocks.totals_of_nearer_splits(sums, keys, loader_range(128))
+    between = nearer
+    if keys.edge_tiles > 0:
+        start, stop = gl.cdiv(keys.whole_start, BLOCK) * BLOCK, gl.cdiv(keys.whole_stop, BLOCK) * BLOCK
+        between += blocks.totals_between(sums, start, stop, loader_range(32))
     for index in range(keys.masked_tiles):
         position = blocks.masked_tile_start(keys, index, STEP)
         columns = position + loader_range(STEP)
@@ -79,9 +83,9 @@ def _stream_keys(
         end_tile(queues, count, streamed, batch, key_head, block.origin + position)
         count += 1
 
-    between = 0.0
-    for index in range((keys.diagonal_start - keys.whole_start) // STEP):
-        position = keys.diagonal_start - (index + 1) * STEP
+    between = nearer
+    for index in range((keys.whole_stop - keys.whole_start) // STEP):
+        position = keys.whole_stop - (index + 1) * STEP
         suffix = gl.load(field(sums, SUFFIX) + position + loader_range(STEP))
         total = blocks.total_if_block_starts(sums, position)
         begin_tile(queues, count, streamed, batch, key_head, block.origin + position)
@@ -99,16 +103,19 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
     batch_heads, heads, group, slots, first_query, window = sources.sizes
     tiles = blocks.slots_to_visit(sources.plan, slots, sources.crowded) - first_query // BLOCK
     job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
-    work = first_work(sources.schedule, batch_heads * tiles)
-    while work < batch_heads * tiles:
-        batch_head, tile = assign_work(work, batch_heads, tiles, sources.wave)
+    splits = sources.splits
+    total = batch_heads * tiles * splits
+    work = first_work(sources.schedule, total)
+    while work < total:
+        batch_head, tile = assign_work(work // splits, batch_heads, tiles, sources.wave)
         slot = first_query // BLOCK + tiles - 1 - tile
         block = blocks.load_block(sources.plan, batch_head, slot, slots)
         start = block.number * BLOCK
         if start < block.length:
             batch, head, token = batch_head // heads, batch_head % heads, block.origin + start - first_query
             keys = blocks.key_range(block, start, first_query, window, CONFIG)
-            steps = keys.masked_tiles + (keys.diagonal_start - keys.whole_start) // CONFIG.block_streamed
+            keys = blocks.share_of_keys(keys, work % splits, splits, CONFIG.block_streamed, True)
+            steps = keys.masked_tiles + (keys.whole_stop - keys.whole_start) // CONFIG.block_streamed
             sums = sequence_fields(sources.all_sums, batch_head, slot - block.number, slots, SUM_FIELDS, BLOCK)
             rows = start + loader_range(BLOCK)
             prefix, prefix_low = gl.load(field(sums, PREFIX) + rows), gl.load(field(sums, PREFIX_LOW) + rows)
@@ -125,25 +132,12 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
             put_token_data(jobs, job_count, FINE, prefix_low - lse)
             if BACKWARD:
                 put_token_data(jobs, job_count, DELTA, gl.zeros_like(prefix))
-            job = Job(
-                steps,
-                keys.masked_tiles,
-                steps > 0,
-                batch,
-                head,
-                token,
-                -token,
-                block.length - start,
-                slot,
-                work,
-                1,
-                0,
-                1,
-                0,
-                0,
-            )
-            post_job(jobs, job_count, job)
+            split = locate_split(work % splits, splits, batch, token, head, sources.tokens, heads)
+            # `backward_dq` saves the rows of split 0 alone, but here every split has row sums. So each passes for that.
+            of_split = (0, splits, split.first_entry, split.entry_stride)
+            of_rows = (batch, head, token, -token, block.length - start, slot)
+            post_job(jobs, job_count, Job(steps, keys.masked_tiles, steps > 0, *of_rows, work, 1, *of_split))
             _stream_keys(queues, count, streamed, batch, head // group, block, keys, sums, CONFIG.block_streamed)
             job_count, count = job_count + 1, count + steps
-        work = next_work(sources.schedule, work, batch_heads * tiles)
+        work = next_work(sources.schedule, work, total)
     post_stop(jobs, job_count)
