@@ -22,6 +22,8 @@ import importlib, sys, threading, time, torch, triton
 from unittest import mock
 from kernel_shared.compile_only import compiling_for
 
+PACKED = "packed" in sys.argv
+
 def compile_nothing(source, **_):
     compiles.append((source.name, threading.current_thread()))
     source.make_ir()
@@ -29,11 +31,14 @@ def compile_nothing(source, **_):
     return mock.MagicMock()
 
 def train(name, tokens, size):
-    q, k = (torch.empty(2, tokens, heads, size, dtype=torch.bfloat16, requires_grad=True) for heads in (6, 3))
+    batch = 1 if PACKED else 2
+    q, k = (torch.empty(batch, tokens, heads, size, dtype=torch.bfloat16, requires_grad=True) for heads in (6, 3))
     if name == "padded_attn":
         out = package.padded_attention(q, k, k, torch.empty(2, tokens, dtype=torch.bool), causal=True)
     else:
-        out = package.parallel_forgetting_attn(q, k, k, torch.empty(2, tokens, 6))
+        # Rows with few sequences and crowded ones take turns. The first call has few.
+        cu_seqlens = torch.empty(3 + tokens % 2 * 100, dtype=torch.int32) if PACKED else None
+        out = package.parallel_forgetting_attn(q, k, k, torch.empty(batch, tokens, 6), cu_seqlens=cu_seqlens)
     out.sum().backward()
 
 from triton.experimental.gluon._runtime import GluonASTSource
@@ -97,9 +102,9 @@ def test_the_full_check_selects_every_row_and_notices_a_new_one(run_python):
     assert result.stdout == "No call in ci/kernel_calls.py selects rotary._rotate.tuning.HOPPER['unused'].\n"
 
 
-@pytest.mark.parametrize("package", ["forgetting_attn", "padded_attn"])
-def test_a_first_call_compiles_side_by_side_and_for_every_length(run_python, package):
-    result = run_python("-c", AFTER_A_FIRST_CALL, package, hide_gpu=True)
+@pytest.mark.parametrize("call", ["forgetting_attn", "forgetting_attn packed", "padded_attn"])
+def test_a_first_call_compiles_side_by_side_and_for_every_length(run_python, call):
+    result = run_python("-c", AFTER_A_FIRST_CALL, *call.split(), hide_gpu=True)
     assert result.returncode == 0, result.stdout
 
 

@@ -214,7 +214,7 @@ def _other_lengths(
 ) -> None:
     lengths_and_sequences = [(length, 1) for length in tuning.TYPICAL_LENGTHS]
     if cu_seqlens is not None:
-        lengths_and_sequences.append((tuning.TYPICAL_LENGTHS[0], tuning.TYPICAL_LENGTHS[0]))  # A crowded row.
+        lengths_and_sequences += [(length, length) for length in tuning.TYPICAL_LENGTHS]  # Crowded rows.
     for length, sequences in lengths_and_sequences:
         q, k, v, g = (with_length(x, length) for x in (q, k, v, g))
         if cu_seqlens is not None:

@@ -20,8 +20,8 @@ PIPELINED_BACKWARD_DKDV = {
 # Below this many queries, a pipeline has no time to earn its set-up.
 SHORTEST_PIPELINED = 256
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
-# which starts the slowest first.
-TYPICAL_LENGTHS = (1024, 128)
+# which starts the slowest first. The optimistic kernel needs a call that is neither brief nor split.
+TYPICAL_LENGTHS = (2**17, 128)
 # Likewise for `select_combine`.
 TYPICAL_SPLITS = (2, 64)
 
