@@ -1,5 +1,6 @@
 """Calls with few jobs, whose keys or heads are split among several programs."""
 
+import inspect
 import math
 from functools import partial
 
@@ -105,7 +106,7 @@ def test_packed(device, make_inputs, check_split, empty):
     check_split(inputs, 2, cu_seqlens=torch.tensor([3, 20, 310, *[310] * empty, 320], device=device))
 
 
-def splits_on_an_h100(queries, keys, heads, batch=1, sequences=None, window=None):
+def record_on_an_h100(queries, keys, heads, batch=1, sequences=None, window=None):
     recorder = Recorder(GPUS["sm90"])
     q = recorder.empty((batch, queries, heads[0], 128), torch.bfloat16)
     k, g = recorder.empty((batch, keys, heads[1], 128), q.dtype), recorder.empty((batch, keys, heads[0]), q.dtype)
@@ -114,7 +115,11 @@ def splits_on_an_h100(queries, keys, heads, batch=1, sequences=None, window=None
     options = Options(0.1, window)
     schedule = launch.forward(recorder, q, k, k, g, cu_seqlens, None, q, sums, plan, options)
     launch.backward(recorder, q, q, k, k, g, q, sums, plan, schedule, q, k, k, g, options)
-    return recorded_splits(recorder)
+    return recorder
+
+
+def splits_on_an_h100(*shape, **options):
+    return recorded_splits(record_on_an_h100(*shape, **options))
 
 
 def test_calls_with_few_jobs_are_split():
@@ -129,6 +134,15 @@ def test_calls_with_many_jobs_or_short_ones_are_not():
     assert splits_on_an_h100(8192, 8192, (32, 8), batch=2) == (1, 1, 1)
     assert splits_on_an_h100(24, 32768, (8, 8), window=256) == (1, 1, 1)
     assert splits_on_an_h100(4096, 4096, (2, 2), sequences=8) == (1, 1, 1) != splits_on_an_h100(4096, 4096, (2, 2))
+
+
+@pytest.mark.parametrize("queries", [24, 256])
+def test_a_kernel_that_starts_early_waits_for_the_earlier_ones(monkeypatch, queries):
+    """The interpreter could not show the race."""
+    monkeypatch.setattr("forgetting_attn._common.attention.early_start._COMPILED", True)
+    early = [x.kernel.fn for x in record_on_an_h100(queries, 8192, (4, 1)).launches if x.options.get("launch_pdl")]
+    assert len(early) >= 6
+    assert [x.__name__ for x in early if "await_earlier_kernels()" not in inspect.getsource(x)] == []
 
 
 @pytest.mark.gpu

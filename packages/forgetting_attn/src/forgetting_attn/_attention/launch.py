@@ -19,7 +19,7 @@ from .._common.attention.launch import (
 from .._common.attention.logits import LogitOptions
 from .._common.attention.schedule import MARKS
 from .._common.attention.splits import Partials
-from .._common.attention.work import KernelName, block_sizes
+from .._common.attention.work import TYPICAL_SPLITS, KernelName, block_sizes
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div
@@ -231,7 +231,7 @@ def _other_lengths(
     # Which lengths are split depends on the batch and the heads, so these are named outright.
     problem = describe(recorder.device, q, k, v)
     sizes = kernel_sizes(problem, plan, options)
-    for splits in tuning.TYPICAL_SPLITS:
+    for splits in TYPICAL_SPLITS:
         combine_outputs(recorder, Partials(sums, sums), out, sums, plan, sizes, splits)
     if recorder.for_autograd:
         correct_deltas(recorder, sums, sums, plan, sizes, 2)

@@ -3,12 +3,11 @@
 from torch import Tensor
 
 from .._common.attention.config import Pipeline, Problem, Tiles, padded_width
-from .._common.attention.early_start import starts_early
+from .._common.attention.early_start import launch_early
 from .._common.attention.splits import Partials
-from .._common.attention.work import KernelName, block_sizes, count_splits
+from .._common.attention.work import KernelName, block_sizes, combine_tile, count_splits
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div
-from . import tuning
 from .kernels.blocks import Sizes
 from .kernels.combine import combine_outputs_kernel, correct_deltas_kernel
 from .workspace import BLOCK, count_sequences
@@ -35,15 +34,15 @@ def count_query_slots(sizes: Sizes) -> int:
 def combine_outputs(
     recorder: Recorder, partials: Partials, out: Tensor, sums: Tensor, plan: Tensor, sizes: Sizes, splits: int
 ) -> None:
-    (block_splits, warps), size = tuning.select_combine(splits), out.shape[3]
-    recorder.launch(
+    (block_splits, warps), size = combine_tile(splits), out.shape[3]
+    launch_early(
+        recorder,
         combine_outputs_kernel,
         count_query_slots(sizes) * BLOCK,
         *(partials, out, sums, plan, sizes.heads, sizes.slots, sizes.first_query, out.shape[1], splits),
         *(size, padded_width(size), block_splits),
         num_warps=warps,
         enable_fp_fusion=True,
-        **_early_start(recorder),
     )
 
 
@@ -51,10 +50,4 @@ def correct_deltas(
     recorder: Recorder, row_sums: Tensor, row_data: Tensor, plan: Tensor, sizes: Sizes, splits: int
 ) -> None:
     arguments = (row_sums, row_data, plan, sizes.slots, sizes.first_query, splits)
-    recorder.launch(
-        correct_deltas_kernel, count_query_slots(sizes), *arguments, enable_fp_fusion=False, **_early_start(recorder)
-    )
-
-
-def _early_start(recorder: Recorder) -> dict[str, bool]:
-    return dict.fromkeys(("STARTS_EARLY", "launch_pdl"), starts_early(recorder.device))
+    launch_early(recorder, correct_deltas_kernel, count_query_slots(sizes), *arguments, enable_fp_fusion=False)

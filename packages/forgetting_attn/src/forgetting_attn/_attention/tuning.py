@@ -22,8 +22,6 @@ SHORTEST_PIPELINED = 256
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first. The optimistic kernel needs a call that is neither brief nor split.
 TYPICAL_LENGTHS = (2**17, 128)
-# Likewise for `select_combine`.
-TYPICAL_SPLITS = (2, 64)
 
 HOPPER_FORWARD = {
     64: Tiles(block_queries=128, block_keys=64, warps=4, stages=3, tma=True, optimistic=True),
@@ -80,11 +78,6 @@ def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
 
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     return _select(PIPELINED_BACKWARD_DKDV, HOPPER_BACKWARD_DKDV, problem)
-
-
-def select_combine(splits: int) -> tuple[int, int]:
-    """How many splits a program of `combine_outputs_kernel` reads at once, and its warps."""
-    return (8, 1) if splits <= 16 else (64, 4)
 
 
 def select_short_forward(problem: Problem) -> Tiles:

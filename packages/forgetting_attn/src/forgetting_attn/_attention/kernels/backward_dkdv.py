@@ -8,6 +8,7 @@ of the heads.
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions, form_logits
 from ..._common.attention.matmuls import add_to_dk_and_dv, row_products
 from ..._common.attention.schedule import assign_work
@@ -129,6 +130,7 @@ def backward_dkdv_kernel(
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     tiles = slots * (BLOCK // CONFIG.block_keys)
     batch_key_head, tile = assign_work(tl.program_id(0) // splits, batch_heads // group, tiles, wave)
     split = tl.program_id(0) % splits

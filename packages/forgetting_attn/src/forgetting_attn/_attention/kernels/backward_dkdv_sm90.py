@@ -9,6 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions
 from ..._common.attention.schedule import Schedule, assign_work
 from ..._common.attention.sm90.backward_dkdv import DkdvOperands, backward_dkdv
@@ -221,6 +222,7 @@ def backward_dkdv_kernel_sm90(
     sources = _Sources(sizes, wave, crowded, tokens, splits, schedule, all_sums, plan, all_rows)
     resident, streamed = (k, v) if CONFIG.with_dk else (k,), (q, grad_out)
     queues = make_queues(resident, streamed, CONFIG)
+    await_earlier_kernels()
     gl.warp_specialize(
         [
             (backward_dkdv, (queues, operands, gl.constexpr(_save_balance), 0, CONFIG)),

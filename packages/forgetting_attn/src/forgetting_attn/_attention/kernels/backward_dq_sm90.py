@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions
 from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.backward_dq import DqOperands, backward_dq
@@ -77,6 +78,7 @@ def backward_dq_kernel_sm90(
     sources = Sources(sizes, wave, crowded, tokens, splits, schedule, all_sums, plan)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
+    await_earlier_kernels()
     gl.warp_specialize(
         [
             (backward_dq, (queues, operands, gl.constexpr(_save_row_data), 0, CONFIG)),

@@ -43,10 +43,9 @@ def combine_outputs_kernel(
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
-    STARTS_EARLY: tl.constexpr,
 ) -> None:
     """One program owns one place of a slot, since even a place without a query needs its LSE."""
-    await_earlier_kernels(STARTS_EARLY)
+    await_earlier_kernels()
     batch_head, slot = _query_slot(tl.program_id(0) // BLOCK, slots, first_query)
     block, place = load_block(plan, batch_head, slot, slots), tl.program_id(0) % BLOCK
     if block.number * BLOCK >= block.length:
@@ -70,10 +69,9 @@ def correct_deltas_kernel(
     slots: tl.tensor,
     first_query: tl.tensor,
     splits: tl.tensor,
-    STARTS_EARLY: tl.constexpr,
 ) -> None:
     """Adds up the splits' row sums, and does with them what `store_delta` explains. One program owns one slot."""
-    await_earlier_kernels(STARTS_EARLY)
+    await_earlier_kernels()
     batch_head, slot = _query_slot(tl.program_id(0), slots, first_query)
     block, rows = load_block(plan, batch_head, slot, slots), tl.arange(0, BLOCK)
     if block.number * BLOCK >= block.length:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions, form_logits
 from ..._common.attention.matmuls import add_product, row_products
 from ..._common.attention.schedule import assign_work
@@ -97,6 +98,7 @@ def forward_kernel(
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     tiles = (slots - first_query // BLOCK) * (BLOCK // CONFIG.block_queries)
     batch_head, tile = assign_work(tl.program_id(0) // splits, batch_heads, tiles, wave)
     split = tl.program_id(0) % splits

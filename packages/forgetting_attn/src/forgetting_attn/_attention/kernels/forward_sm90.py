@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions
 from ..._common.attention.schedule import Schedule
 from ..._common.attention.sm90.forward import ForwardOperands, forward
@@ -69,6 +70,7 @@ def forward_kernel_sm90(
     sources = Sources(sizes, wave, crowded, tokens, splits, schedule, all_sums, plan)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
+    await_earlier_kernels()
     gl.warp_specialize(
         [
             (forward, (queues, operands, gl.constexpr(_save_lse), 0, CONFIG)),
