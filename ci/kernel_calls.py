@@ -16,13 +16,20 @@ def _leaf(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
     return torch.empty(shape, dtype=dtype, requires_grad=True)
 
 
+def _attention_forms(every_row: bool, typical_size: int) -> list[tuple[torch.dtype, int, int]]:
+    """The dtype, and the sizes of keys and values."""
+    if not every_row:
+        return [(torch.bfloat16, typical_size, typical_size)]
+    return [(dtype, size, size) for dtype, size in _DTYPES_AND_HEAD_SIZES] + [(torch.bfloat16, 192, 128)]
+
+
 def _forgetting_attn(package: Any, every_row: bool) -> None:
-    for dtype, size in _DTYPES_AND_HEAD_SIZES if every_row else [(torch.bfloat16, 128)]:
-        for tokens in (2048, 192) if every_row else (2048,):
-            q, k = (_leaf(2, tokens, heads, size, dtype=dtype) for heads in (4, 2))
-            package.parallel_forgetting_attn(q, k, k, _leaf(2, tokens, 4)).sum().backward()
+    for dtype, size, value_size in _attention_forms(every_row, 128):
+        for tokens in (4096, 2048, 192) if every_row else (4096,):
+            q, k = (_leaf(2, tokens, heads, size, dtype=dtype) for heads in (8, 2))
+            package.parallel_forgetting_attn(q, k, k[..., :value_size], _leaf(2, tokens, 8)).sum().backward()
         short = torch.zeros(100, dtype=torch.int32)
-        package.parallel_forgetting_attn(q[:1], k[:1], k[:1], _leaf(1, tokens, 4), cu_seqlens=short).sum().backward()
+        package.parallel_forgetting_attn(q[:1], k[:1], k[:1], _leaf(1, tokens, 8), cu_seqlens=short).sum().backward()
         # A large group of query heads makes the tallest tile.
         q, g = torch.empty(2, 1, 128, size, dtype=dtype), torch.empty(2, k.shape[1], 128)
         package.forgetting_attn_decode(q, k.detach(), k.detach(), g, torch.zeros(2, dtype=torch.int32))
@@ -61,14 +68,17 @@ def _fused_softmax(package: Any, every_row: bool) -> None:
 
 
 def _padded_attn(package: Any, every_row: bool) -> None:
-    for dtype, size in _DTYPES_AND_HEAD_SIZES if every_row else [(torch.bfloat16, 64)]:
-        q, k = (_leaf(2, 2048, heads, size, dtype=dtype) for heads in (4, 2))
-        mask = torch.empty(2, 2048, dtype=torch.bool)
-        for tokens in (2048, 512, 192) if every_row else (2048,):
-            keys, real = k[:, :tokens], mask[:, :tokens]
-            package.padded_attention(q[:, :tokens], keys, keys, real, query_mask=real).sum().backward()
-        for queries, tokens in ((1, 2048), (96, 96), (2048, 96)) if every_row else [(1, 2048)]:
-            package.padded_attention(q[:, :queries], k[:, :tokens], k[:, :tokens], mask[:, :tokens])
+    # Batch, queries, keys, key heads of the 8 query heads, and whether to train.
+    shapes = [(2, 2048, 2048, 2, True), (2, 1, 2048, 2, False), (10, 2048, 2048, 8, True)]
+    if every_row:
+        shapes += [(8, 512, 512, 2, True), (2, 192, 192, 2, True), (64, 32, 4096, 2, False)]
+    for (dtype, size, value_size), shape in itertools.product(_attention_forms(every_row, 64), shapes):
+        batch, queries, keys, key_heads, trains = shape
+        q, k = _leaf(batch, queries, 8, size, dtype=dtype), _leaf(batch, keys, key_heads, size, dtype=dtype)
+        mask = torch.empty(batch, keys, dtype=torch.bool)
+        out = package.padded_attention(q, k, k[..., :value_size], mask, query_mask=mask if trains else None)
+        if trains:
+            out.sum().backward()
 
 
 def _rotary(package: Any, every_row: bool) -> None:

@@ -21,16 +21,20 @@ Call: TypeAlias = Callable[[], Any]
 """Returns a nest of tensors, which the soak overwrites."""
 
 _FP16, _BF16, _FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
-# (dtype, batch, tokens, head size). The last three run the portable kernels on any GPU.
+# (dtype, batch, tokens, head size). The last three run the portable kernels on any GPU. Those of batch 8 and 32 are not
+# brief, so their jobs are claimed and their softmax is optimistic.
 _ATTENTION_SHAPES = [
     (_FP16, 4, 1280, 128),
     (_BF16, 64, 256, 128),
     (_BF16, 64, 256, 64),
     (_BF16, 4, 1280, 64),
+    (_BF16, 32, 896, 64),
+    (_BF16, 8, 2176, 128),
+    (_BF16, 16, 512, 80),
     (_BF16, 16, 512, 256),
-    (_BF16, 32, 192, 128),
-    (_BF16, 32, 192, 64),
-    (torch.float32, 8, 192, 64),
+    (_BF16, 16, 192, 128),
+    (_BF16, 16, 192, 64),
+    (torch.float32, 4, 192, 64),
 ]
 
 
@@ -85,6 +89,18 @@ def _padded_with_holes(size: int) -> Call:
     """Every tile has rows to zero in shared memory, and any that is multiplied too soon spreads its NaN."""
     real = torch.rand(16, 512) > 0.1
     inputs = [x.masked_fill(~real[..., None, None], torch.nan) for x in _heads(_BF16, 16, 512, size)]
+    return _training(partial(padded_attention, key_mask=real, query_mask=real), *inputs)
+
+
+def _padded_split(queries: int, keys: int, heads: int) -> Call:
+    q, k, v = (torch.randn(1, *shape, 128, dtype=_BF16) for shape in ((queries, heads), (keys, 1), (keys, 1)))
+    return _training(partial(padded_attention, key_mask=torch.arange(keys)[None] > keys // 3), q, k, v)
+
+
+def _padded_fused(size: int) -> Call:
+    """The smallest call that selects the kernel. Its padding makes jobs catch up with those whose turn comes first."""
+    real = _right_padding(9, 2048)
+    inputs = [torch.randn(9, 2048, 4, size, dtype=_BF16).masked_fill(~real[..., None, None], torch.nan) for _ in "qkv"]
     return _training(partial(padded_attention, key_mask=real, query_mask=real), *inputs)
 
 
@@ -147,7 +163,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
     "forgetting_attn": {
         **_by_shape(_forgetting),
         "pruned": partial(_forgetting, _BF16, 4, 1280, 128, lowest_gate=-0.5),
-        "redone jobs": partial(_forgetting, _BF16, 4, 1280, 128, scale=4.0),
+        "redone jobs": partial(_forgetting, _BF16, 16, 1280, 128, scale=4.0),
         "packed, with a window": _forgetting_packed,
         "short sequences, heads of 64": partial(_forgetting_crowded, 64),
         "short sequences, heads of 128": partial(_forgetting_crowded, 128),
@@ -174,10 +190,16 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
     },
     "padded_attn": {
         **_by_shape(_padded),
-        "redone jobs": partial(_padded, _BF16, 4, 1280, 128, scale=4.0),
+        "redone jobs": partial(_padded, _BF16, 16, 1280, 128, scale=4.0),
         "holes, heads of 64": partial(_padded_with_holes, 64),
         "holes, heads of 128": partial(_padded_with_holes, 128),
         "decoding": _padded_decode,
+        "split, 24 queries": partial(_padded_split, 24, 8192, 4),
+        "split, 256 queries": partial(_padded_split, 256, 8192, 4),
+        "split heads and queries": partial(_padded_split, 2048, 256, 4),
+        "five matmuls, heads of 64": partial(_padded_fused, 64),
+        "five matmuls, heads of 80": partial(_padded_fused, 80),
+        "five matmuls, heads of 128": partial(_padded_fused, 128),
     },
     "rotary": {"rotation": partial(_rotation, norm=False), "norm": partial(_rotation, norm=True)},
 }

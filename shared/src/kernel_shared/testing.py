@@ -74,7 +74,12 @@ def runs_hopper_kernels(device: torch.device) -> bool:
 
 def prefer_family(family: str, tuning: ModuleType, device: torch.device, monkeypatch: pytest.MonkeyPatch) -> None:
     """Make an attention package use its "portable" kernels, or its "pipelined" Hopper ones wherever they can run."""
-    monkeypatch.setattr(tuning, "SHORTEST_PIPELINED", 0 if family == "pipelined" else math.inf)
+    tables = importlib.import_module(".._common.attention.tables", tuning.__package__)
+    for module in (tables, tuning):
+        monkeypatch.setattr(
+            module, "suits_pipeline", lambda problem, *_: problem.can_pipeline and family == "pipelined", False
+        )
+    monkeypatch.setattr(tuning, "MOST_PIPELINED_PADDING", math.inf, raising=False)
     forget_prepared_calls()
     if family == "pipelined" and device.type == "cpu":
         pretend_device(DeviceInfo("nvidia", (9, 0), shared_memory=0, multiprocessors=2), monkeypatch)

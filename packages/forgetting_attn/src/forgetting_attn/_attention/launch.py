@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._common.attention.config import Pipeline, Problem, Tiles, describe, padded_width
+from .._common.attention.early_start import launch_early
 from .._common.attention.launch import (
     as_schedule,
     empty_entries,
@@ -140,7 +141,8 @@ def backward(
     this_pass = _Pass(recorder, problem, sizes, sums, plan, schedule, options)
     _launch_dq(this_pass, dq_row, (q, grad_out), (k, v), out, dq, row_data)
     _launch_dkdv(this_pass, dkdv_row, (k, v), (q, grad_out), (dk, dv), row_data, tile_balance)
-    recorder.launch(
+    launch_early(
+        recorder,
         grad_gates_kernel,
         problem.batch * sizes.slots * ceil_div(sizes.heads, GATE_HEADS),
         *(as_gates(g), as_gates(dg), plan, row_data, tile_balance, sizes.heads, sizes.slots),
@@ -153,7 +155,8 @@ def backward(
         short = partial(launch_short, recorder, sums=sums, plan=plan, options=options, all_rows=row_data)
         short("backward_dq", problem, tuning.select_short_backward_dq(problem), (q, grad_out, k, v, out, dq))
         short("backward_dkdv", problem, tuning.select_short_backward_dkdv(problem), (k, v, q, grad_out, dk, dv))
-        recorder.launch(
+        launch_early(
+            recorder,
             short_grad_gates_kernel,
             ceil_div(problem.keys, BLOCK) * ceil_div(sizes.heads, GATE_HEADS),
             *(as_gates(g), as_gates(dg), sums, plan, row_data, problem.keys, sizes.heads, sizes.slots),

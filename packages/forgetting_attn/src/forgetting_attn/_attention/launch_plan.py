@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._common.attention.config import Problem, describe, make_config
+from .._common.attention.early_start import launch_early
 from .._common.attention.launch import view
 from .._common.attention.schedule import MARKS
 from .._common.interpreter import check_interpreter
@@ -60,7 +61,8 @@ def make_plan(
     cells = extents = None
     if boundaries is not None and is_crowded(problem.keys, sizes.slots):
         (cells, extents), boundaries = _survey(recorder, boundaries, count, problem.keys), None
-    recorder.launch(
+    launch_early(
+        recorder,
         sum_gates_kernel,
         problem.batch * sizes.slots * ceil_div(sizes.heads, GATE_HEADS),
         *(as_gates(g), boundaries, cells, sums, plan, summary, count, problem.keys, sizes.heads, sizes.slots),
@@ -70,7 +72,8 @@ def make_plan(
         enable_fp_fusion=False,
     )
     if cells is not None:
-        recorder.launch(
+        launch_early(
+            recorder,
             short_sum_gates_kernel,
             ceil_div(problem.keys, BLOCK) * ceil_div(sizes.heads, GATE_HEADS),
             *(as_gates(g), cells, extents, sums, plan, problem.keys, sizes.heads, sizes.slots),
@@ -79,7 +82,8 @@ def make_plan(
         )
     if prunes:
         log_tol, config = math.log2(options.prune_tol), make_config(problem, BLOCK, BLOCK, q, k)
-        recorder.launch(
+        launch_early(
+            recorder,
             bound_logits_kernel,
             blocks,
             *(view(q), view(k), sums, plan, summary, *sizes, float(options.scale), log_tol, config),
@@ -87,7 +91,7 @@ def make_plan(
             enable_fp_fusion=True,
         )
         arguments = (plan, summary, sizes.slots, sizes.window, log_tol)
-        recorder.launch(prune_kernel, blocks, *arguments, num_warps=1, enable_fp_fusion=True)
+        launch_early(recorder, prune_kernel, blocks, *arguments, num_warps=1, enable_fp_fusion=True)
     return schedule
 
 
@@ -96,8 +100,8 @@ def _survey(recorder: Recorder, boundaries: Boundaries, count: int, keys: int) -
     cell_count = ceil_div(keys, BLOCK)
     cells = recorder.empty((cell_count + 1, CELL_FIELDS.value), torch.int32)
     extents = recorder.empty((keys,), torch.float32)
-    recorder.launch(survey_cells_kernel, cell_count, boundaries, cells, extents, count, count.bit_length(), keys)
-    recorder.launch(assign_slots_kernel, 1, cells, cell_count)
+    launch_early(recorder, survey_cells_kernel, cell_count, boundaries, cells, extents, count, count.bit_length(), keys)
+    launch_early(recorder, assign_slots_kernel, 1, cells, cell_count)
     return cells, extents
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from .._common.attention.config import Problem, Tiles, make_config
+from .._common.attention.early_start import launch_early
 from .._common.attention.launch import view
 from .._common.attention.logits import LogitOptions
 from .._common.recorder import Recorder
@@ -37,7 +38,8 @@ def launch_short(
     """A program takes one tile of one head of the first of `tensors`."""
     sizes = kernel_sizes(problem, plan, options)
     block_resident = row.block_keys if name == "backward_dkdv" else row.block_queries
-    recorder.launch(
+    launch_early(
+        recorder,
         _KERNELS[name],
         ceil_div(problem.keys, block_resident) * tensors[0].shape[2],
         *map(view, tensors),

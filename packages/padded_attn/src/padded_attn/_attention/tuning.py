@@ -19,6 +19,7 @@ from .._common.attention.tables import (
     SHORT_JOB_BACKWARD_DQ,
     SHORT_JOB_FORWARD,
     has_short_jobs,
+    select_row,
     suits_pipeline,
 )
 from .._common.sizes import round_up
@@ -90,7 +91,7 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
 
 def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
     pipelined = SHORT_JOB_BACKWARD_DQ if has_short_jobs(problem, problem.keys) else PIPELINED_BACKWARD_DQ
-    return _select_backward(pipelined, HOPPER_BACKWARD_DQ, HOPPER_FLOAT32_BACKWARD_DQ, problem)
+    return select_row(problem, pipelined, HOPPER_BACKWARD_DQ, HOPPER_FLOAT32_BACKWARD_DQ)
 
 
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
@@ -104,15 +105,4 @@ def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
         and problem.count_rounds(problem.keys) >= FEWEST_FUSED_ROUNDS[problem.causal]
     ):
         pipelined = FUSED_BACKWARD
-    return _select_backward(pipelined, HOPPER_BACKWARD_DKDV, HOPPER_FLOAT32_BACKWARD_DKDV, problem)
-
-
-def _select_backward(
-    pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], float32: dict[int, Tiles], problem: Problem
-) -> Tiles | Pipeline:
-    longer = max(problem.queries, problem.keys)
-    if suits_pipeline(problem, longer, longer):
-        return pipelined[problem.pipelined_width]
-    if problem.dtype == torch.float32:
-        return (float32 if problem.device.is_hopper else FLOAT32)[problem.width]
-    return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]
+    return select_row(problem, pipelined, HOPPER_BACKWARD_DKDV, HOPPER_FLOAT32_BACKWARD_DKDV)

@@ -143,19 +143,20 @@ def make_config(problem: Problem, block_queries: int, block_keys: int, *tensors:
     """`tensors` are all those that the kernel addresses."""
     alignment = math.gcd(8, *[stride for tensor in tensors for stride in used_strides(tensor)[:3]])
     sizes = (problem.key_size, padded_width(problem.key_size), problem.value_size, padded_width(problem.value_size))
-    return Config(block_queries, block_keys, *sizes, alignment, _precision(problem))._replace(**others)
+    return Config(block_queries, block_keys, *sizes, alignment, _precision(problem, block_queries))._replace(**others)
 
 
-def _precision(problem: Problem) -> str:
+def _precision(problem: Problem, block_queries: int) -> str:
     """A float32 number is the sum of three bf16 ones, and six of their nine products give float32's accuracy.
 
     That is as much work for the tensor cores as three TF32 products, and on an H100 is both faster and more accurate.
+    For just a few queries, splitting the keys would cost more than multiplying them exactly.
     """
     if problem.dtype != torch.float32:
         return "ieee"
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
-    return "bf16x6" if problem.device.has_bf16 and not is_interpreted() else "ieee"
+    return "bf16x6" if block_queries >= 16 and problem.device.has_bf16 and not is_interpreted() else "ieee"
 
 
 def padded_width(size: int) -> int:

@@ -1,5 +1,7 @@
 """The tile tables that both attention packages select from, by the heads' width. Tile sizes must divide 128."""
 
+import torch
+
 from .config import Pipeline, Problem, Tiles
 
 PIPELINED_FORWARD = {
@@ -76,3 +78,15 @@ def suits_pipeline(problem: Problem, resident_tokens: int, streamed_tokens: int,
     """A brief call with only so many `rounds` of short jobs would end before a Hopper kernel had earned its set-up."""
     few = problem.is_brief and problem.count_rounds(resident_tokens) <= rounds and streamed_tokens <= 2 * SHORT_JOB
     return problem.can_pipeline and not few
+
+
+def select_row(
+    problem: Problem, pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], hopper_float32: dict[int, Tiles]
+) -> Tiles | Pipeline:
+    """From one kernel's tables for Hopper, or else from those that suit any GPU."""
+    longer = max(problem.queries, problem.keys)
+    if suits_pipeline(problem, longer, longer):
+        return pipelined[problem.pipelined_width]
+    if problem.dtype == torch.float32:
+        return (hopper_float32 if problem.device.is_hopper else FLOAT32)[problem.width]
+    return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]

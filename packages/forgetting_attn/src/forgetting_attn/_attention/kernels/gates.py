@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LOG2_E
 from ..._common.attention.schedule import clear_schedule
 from .blocks import (
@@ -92,6 +93,7 @@ def sum_gates_kernel(
 
     A crowded row comes with `cells` in place of `boundaries`.
     """
+    await_earlier_kernels()
     clear_schedule(schedule, schedule_size)
     batch, slot, head = own_slot(heads, slots, BLOCK_HEADS)
     batch_head, live_head = batch * heads + head, head < heads
@@ -153,6 +155,7 @@ def grad_gates_kernel(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     """Gate t is in the logits with j < t <= i, so its gradient is the sum of BALANCE over the tokens before t."""
+    await_earlier_kernels()
     batch, slot, head = own_slot(heads, slots, BLOCK_HEADS)
     block = load_block(plan, batch * heads, slot, slots)
     batch_head, live_head = (batch * heads + head)[:, None], (head < heads)[:, None]

@@ -11,6 +11,7 @@ One program owns one slot of one head.
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LOG2_E
 from ..._common.attention.tiles import View, head_of, load_rows
 from .blocks import (
@@ -69,6 +70,7 @@ def bound_logits_kernel(
     log_tol: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     batch_head, slot = tl.program_id(0) % batch_heads, tl.program_id(0) // batch_heads
     block = load_block(plan, batch_head, slot, slots)
     start = block.number * BLOCK
@@ -106,6 +108,7 @@ def bound_logits_kernel(
 
 @triton.jit(do_not_specialize=["slots", "window"])
 def prune_kernel(plan: tl.tensor, summary: tl.tensor, slots: tl.tensor, window: tl.tensor, log_tol: tl.tensor) -> None:
+    await_earlier_kernels()
     batch_head, slot = tl.program_id(0) // slots, tl.program_id(0) % slots
     block = load_block(plan, batch_head, slot, slots)
     if (block.number * BLOCK >= block.length) | ~block.real:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from .blocks import BLOCK
 from .short import LONGEST_SHORT, pack_extent
 
@@ -91,6 +92,7 @@ def survey_cells_kernel(
     keys: tl.tensor,
 ) -> None:
     """One program owns one cell, and finds the segment of each of its tokens."""
+    await_earlier_kernels()
     start = tl.program_id(0) * BLOCK
     tokens = start + tl.arange(0, BLOCK)
     low = tl.zeros_like(tokens)
@@ -119,6 +121,7 @@ def survey_cells_kernel(
 @triton.jit(do_not_specialize=["cell_count"])
 def assign_slots_kernel(cells: tl.tensor, cell_count: tl.tensor) -> None:
     """A single program gives the long segments consecutive slots."""
+    await_earlier_kernels()
     earlier_slots, earlier_tokens = 0, 0
     for first in range(0, cell_count + 1, _CHUNK):
         numbers = first + tl.arange(0, _CHUNK)

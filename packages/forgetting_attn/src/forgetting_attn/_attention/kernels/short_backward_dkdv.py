@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions, form_logits, logits_gradient
 from ..._common.attention.matmuls import add_product, row_products
 from ..._common.attention.tiles import View, head_of, load_rows, store_rows
@@ -29,6 +30,7 @@ def short_backward_dkdv_kernel(
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     STEP: tl.constexpr = CONFIG.block_queries
     key_heads = heads // group
     key_head, start = tl.program_id(0) % key_heads, tl.program_id(0) // key_heads * CONFIG.block_keys

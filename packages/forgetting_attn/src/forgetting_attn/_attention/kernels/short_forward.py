@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions, form_logits
 from ..._common.attention.matmuls import row_products
 from ..._common.attention.softmax import add_tile, finish_rows, start_softmax
@@ -34,6 +35,7 @@ def short_forward_kernel(
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     STEP: tl.constexpr = CONFIG.block_keys
     head, start = tl.program_id(0) % heads, tl.program_id(0) // heads * CONFIG.block_queries
     run = load_run(plan, start, slots, CONFIG.block_queries)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..._common.attention.early_start import await_earlier_kernels
 from .blocks import (
     BALANCE,
     BLOCK,
@@ -58,6 +59,7 @@ def short_sum_gates_kernel(
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
     """Also copies what the backward pass needs of `cells` and `extents` into the workspace."""
+    await_earlier_kernels()
     batch, cell, head = own_slot(heads, tl.cdiv(keys, BLOCK), BLOCK_HEADS)
     surveyed = cells + cell * CELL_FIELDS
     offset = count_long_slots(cells, keys) * BLOCK - tl.load(surveyed + EARLIER_TOKENS)
@@ -100,6 +102,7 @@ def short_grad_gates_kernel(
     slots: tl.tensor,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:
+    await_earlier_kernels()
     batch, cell, head = own_slot(heads, tl.cdiv(keys, BLOCK), BLOCK_HEADS)
     run = load_run(plan, cell * BLOCK, slots, BLOCK)
     if run.first >= run.stop:

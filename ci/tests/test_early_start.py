@@ -1,0 +1,25 @@
+"""An attention kernel starts before the one ahead of it has ended, so one that did not wait would read stale memory."""
+
+import ast
+
+import pytest
+
+from ci.layout import source_folder
+
+SET_UP_ONLY = {"Sizes", "Sources", "_Sources", "_Destination", "ForwardOperands", "DqOperands", "DkdvOperands"}
+SET_UP_ONLY |= {"make_queues", "make_ordered_dq", "tl.static_assert", "gl.static_assert"}
+
+
+@pytest.mark.parametrize("package", ["forgetting_attn", "padded_attn"])
+def test_every_kernel_waits_before_it_does_anything_else(package):
+    folder = source_folder(package)
+    files = [*folder.glob("_attention/kernels/*.py"), *folder.glob("_common/attention/*.py")]
+    functions = [
+        node for file in files for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)
+    ]
+    kernels = [each for each in functions if each.name.endswith(("_kernel", "_kernel_sm90"))]
+    assert len(kernels) > 10
+    for kernel in kernels:
+        wait = [ast.unparse(line) for line in kernel.body].index("await_earlier_kernels()")
+        calls = [node for line in kernel.body[:wait] for node in ast.walk(line) if isinstance(node, ast.Call)]
+        assert {ast.unparse(call.func) for call in calls} <= SET_UP_ONLY, kernel.name
