@@ -16,6 +16,13 @@ def kernels(request, device, monkeypatch):
 
 
 @pytest.fixture
+def nothing_is_brief(monkeypatch):
+    """Make small calls run as large ones do: unsplit, and with the optimistic softmax."""
+    monkeypatch.setattr("forgetting_attn._common.attention.config.BRIEF_PAIRS", 0)
+    monkeypatch.setattr("forgetting_attn._attention.launch_splits.count_splits", lambda *_: 1)
+
+
+@pytest.fixture
 def make_inputs(device):
     def make(batch=1, keys=150, heads=(2, 1), sizes=(64, 64), dtype=torch.float16, queries=None, gates=(-0.02, 0)):
         shapes = [

@@ -9,6 +9,7 @@ from kernel_shared import assert_close
 from kernel_shared.testing import output_and_grads
 
 each_family = pytest.mark.usefixtures("kernels")
+pytestmark = pytest.mark.usefixtures("nothing_is_brief")
 
 
 @each_family

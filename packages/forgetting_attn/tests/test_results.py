@@ -8,8 +8,17 @@ import torch
 
 from forgetting_attn import parallel_forgetting_attn, reference
 from forgetting_attn._attention import tuning
+from forgetting_attn._common.attention import tables
 from kernel_shared import assert_close
-from kernel_shared.testing import assert_same_bits, output_and_grads, peak_bytes, prefer_family, scrambled, spread_out
+from kernel_shared.testing import (
+    assert_same_bits,
+    output_and_grads,
+    peak_bytes,
+    prefer_family,
+    runs_hopper_kernels,
+    scrambled,
+    spread_out,
+)
 
 gpu = pytest.mark.gpu
 REQUIRED_RMS = [0.004, 0.005, 0.005, 0.005, 0.005]
@@ -93,26 +102,34 @@ def test_full_size(make_inputs, check, heads, size, gates):
 
 
 TABLES = {
-    "pipelined": (tuning.PIPELINED_FORWARD, tuning.PIPELINED_BACKWARD_DQ, tuning.PIPELINED_BACKWARD_DKDV),
+    "pipelined": (tables.PIPELINED_FORWARD, tables.PIPELINED_BACKWARD_DQ, tables.PIPELINED_BACKWARD_DKDV),
+    "short jobs": (tables.SHORT_JOB_FORWARD, tables.SHORT_JOB_BACKWARD_DQ, tables.SHORT_JOB_BACKWARD_DKDV),
     "hopper": (tuning.HOPPER_FORWARD, tuning.HOPPER_BACKWARD_DQ, tuning.HOPPER_BACKWARD_DKDV),
-    "portable": (tuning.PORTABLE,) * 3,
-    "float32": (tuning.FLOAT32,) * 3,
+    "hopper, float32": (
+        tables.HOPPER_FLOAT32_FORWARD,
+        tables.HOPPER_FLOAT32_BACKWARD_DQ,
+        tables.HOPPER_FLOAT32_BACKWARD_DKDV,
+    ),
+    "portable": (tables.PORTABLE,) * 3,
+    "float32": (tables.FLOAT32,) * 3,
 }
+ROWS = {(*(table[width] for table in each), width): (name, width) for name, each in TABLES.items() for width in each[0]}
 
 
-@pytest.mark.parametrize(("name", "width"), [(name, width) for name, tables in TABLES.items() for width in tables[0]])
+@pytest.mark.usefixtures("nothing_is_brief")
+@pytest.mark.parametrize(("name", "width"), ROWS.values())
 def test_every_tile_row(device, make_inputs, check, monkeypatch, launched, name, width):
-    if name in ("pipelined", "hopper") and device.type == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+    pipelined = name in ("pipelined", "short jobs")
+    if "hopper" in name and not runs_hopper_kernels(device):
         pytest.skip("these rows need Hopper's shared memory")
-    if name == "pipelined":
+    if pipelined:
         prefer_family("pipelined", tuning, device, monkeypatch)
     for selector, table in zip(("forward", "backward_dq", "backward_dkdv"), TABLES[name], strict=True):
-        if width in table:
-            monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
-    dtype, keys = (torch.float32, 150) if name == "float32" else (torch.bfloat16, 400)
-    check(make_inputs(1, keys, (1, 1), (width, width), dtype), window_size=330)
-    assert ("forward_kernel_sm90" in launched) == (name == "pipelined")
-    assert ("backward_dkdv_kernel_sm90" in launched) == (name == "pipelined" and width <= 128)
+        monkeypatch.setattr(tuning, f"select_{selector}", lambda *_, table=table: table[width])
+    dtype, keys = (torch.float32, 150) if "float32" in name else (torch.bfloat16, 400)
+    check(make_inputs(1, keys, (1, 1), (width, 128 if width == 192 else width), dtype), window_size=330)
+    assert launched.count("forward_kernel_sm90") == 2 * pipelined
+    assert ("backward_dkdv_kernel_sm90" in launched) == pipelined
 
 
 def test_any_strides(make_inputs, check):

@@ -17,7 +17,7 @@ from .measure import Case, compile_in_parallel, measure
 from .peers import PEER_DISTRIBUTIONS
 from .summary import EAGER_LOOP, GPU_TIME, Times, row_name, summaries
 from .summary import OURS as OURS
-from .testing import peak_bytes
+from .testing import compile_only_what_runs, peak_bytes
 from .timing import EagerLoop, gpu_us
 
 _DRAWN_WORKLOADS = 48
@@ -117,6 +117,7 @@ def main(
         compile_in_parallel(cases)
         return
     if options.no_precompile:
+        compile_only_what_runs()  # As the stage that filled the caches did.
         cases = [replace(case, precompile=False) for case in cases]
 
     saved = _load(options.compare_with) if options.compare_with else None

@@ -19,7 +19,7 @@ PIPELINED_BACKWARD_DQ = {
 }
 PIPELINED_BACKWARD_DKDV = {
     64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, resident_stages=2),
-    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4),
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, registers=240),
     192: Pipeline(block_streamed=32, first_stages=4, second_stages=4, registers=240),
     256: Pipeline(block_streamed=32, first_stages=2, second_stages=2, gradients="k,v"),
 }
