@@ -2,7 +2,8 @@
 
 This checks their arithmetic, their protocol and their fences, but not their layouts, or races between the threads of
 a warpgroup. The partitions take turns in a seeded random order. Asynchronous work is as unkind as it may be: a copy
-spoils its buffer at once and lands only when it is awaited, and a matmul reads its operands only when it is awaited.
+spoils its buffer at once and lands only when it is awaited, and a matmul or a store reads its operands only when
+it is awaited.
 """
 
 import functools
@@ -188,6 +189,22 @@ def _async_load(descriptor: Any, coordinates: list[Any], barrier: _Shared, targe
     barrier.data[0].copies.append(lambda: target.write(tile))
 
 
+_unread_stores: list[Callable[[], None]] = []
+
+
+def _async_store(descriptor: Any, coordinates: list[Any], source: _Shared, *, add: bool = False) -> None:
+    source.accesses.check("a TMA copy", source.data, writes=False)
+    _unread_stores.append(
+        lambda: descriptor.store(coordinates, source.read() + descriptor.load(coordinates) if add else source.read())
+    )
+
+
+def _await_stores(_outstanding: int) -> None:
+    _running[0].pause(lambda: True)
+    while _unread_stores:
+        _unread_stores.pop(0)()
+
+
 def _matmul(left: Any, right: _Shared, accumulator: Any, *, use_acc: bool = True, is_async: bool = False) -> Any:
     for operand in (left, right):
         if isinstance(operand, _Shared):
@@ -211,7 +228,7 @@ def _int(value: Any) -> int:
 
 
 def _nothing(*_: object, **__: object) -> None:
-    """Stands for a layout."""
+    """Stands for a layout, or for an instruction that only orders accesses."""
 
 
 def _late(name: str) -> Callable[..., Any]:
@@ -245,6 +262,7 @@ def install() -> None:
         "barrier": fence_model.barrier,
         "convert_layout": lambda values, _layout: values,
         "full": lambda shape, value, dtype, _layout: tl.full(shape, value, dtype),
+        "inline_asm_elementwise": _nothing,
         "to_tensor": lambda value: interpreter_semantic.to_tensor(value),
         "warp_specialize": _warp_specialize,
         "zeros": lambda shape, dtype, _layout: tl.full(shape, 0, dtype),
@@ -253,7 +271,8 @@ def install() -> None:
     vars(gluon).update(jit=_jit, constexpr_function=lambda _: _nothing)
     vars(hopper).update(fence_async_shared=fence_model.fence, warpgroup_mma=_matmul, warpgroup_mma_wait=_await_matmuls)
     vars(hopper.mbarrier).update(MBarrierLayout=_nothing, init=_init, arrive=_arrive, expect=_expect, wait=_wait)
-    hopper.tma.async_load = _async_load
+    vars(hopper.tma).update(async_load=_async_load, async_store=_async_store, store_wait=_await_stores)
+    hopper.tma.async_atomic_add = functools.partial(_async_store, add=True)
     host.TensorDescriptor = _Descriptor
     tl.dtype.layout = None
 

@@ -8,7 +8,15 @@ from torch import Tensor
 
 from .._common.attention.config import Pipeline, Tiles, describe, gives_dq, make_config, padded_width, pipelined_columns
 from .._common.attention.early_start import launch_early
-from .._common.attention.launch import empty_entries, empty_partials, sum_splits, vectorizable, view, with_length
+from .._common.attention.launch import (
+    empty_entries,
+    empty_partials,
+    piece_descriptors,
+    sum_splits,
+    vectorizable,
+    view,
+    with_length,
+)
 from .._common.attention.splits import Partials
 from .._common.attention.work import TYPICAL_SPLITS, KernelName, block_sizes, combine_tile
 from .._common.interpreter import check_interpreter
@@ -136,7 +144,9 @@ def backward(
         around, grid = partial(launch_early, recorder, enable_fp_fusion=True), rows // config.block_queries
         shared = (counters, row_data, row_length, problem.heads, problem.queries, config)
         around(fused_dq.start_dq_kernel, grid, view(out), view(grad_out), lse, grad_lse, *shared)
-        launch_dkdv(key_lists=this_pass.key_lists(block_keys), dq_sums=sums, dq_counters=counters)
+        first, second = piece_descriptors(sums, block_queries)
+        key_lists = this_pass.key_lists(block_keys)
+        launch_dkdv(key_lists=key_lists, dq_first_pieces=first, dq_second_pieces=second, dq_counters=counters)
         around(fused_dq.finish_dq_kernel, grid, view(dq), sums, this_pass.scale, *shared)
         return
 
@@ -153,7 +163,7 @@ def backward(
         key_lists=this_pass.key_lists(block_keys),
     )
     if isinstance(row, Pipeline):
-        launch_dkdv(key_lists=None, dq_sums=None, dq_counters=None)
+        launch_dkdv(key_lists=None, dq_first_pieces=None, dq_second_pieces=None, dq_counters=None)
     else:
         launch_dkdv()
 

@@ -26,8 +26,8 @@ from .._common.sizes import round_up
 
 # Five matmuls instead of seven. The jobs of a head follow one another, which takes long jobs and many to pay off.
 FUSED_BACKWARD = {
-    64: Pipeline(block_streamed=128, first_stages=3, second_stages=3, registers=240, gradients="qkv"),
-    128: Pipeline(block_streamed=64, first_stages=3, second_stages=3, registers=240, gradients="qkv"),
+    64: Pipeline(block_streamed=128, first_stages=3, second_stages=2, registers=240, gradients="qkv"),
+    128: Pipeline(block_streamed=64, first_stages=3, second_stages=2, registers=240, gradients="qkv"),
 }
 SHORTEST_FUSED = 2048
 FEWEST_FUSED_ROUNDS = {False: 4, True: 12}

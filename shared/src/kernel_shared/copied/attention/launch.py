@@ -72,10 +72,11 @@ def launch_attention(
     splits = arguments.get("splits", 1)
     # Jobs in rotation come out even only if they are sorted by length throughout.
     in_rotation = isinstance(row, Pipeline) and schedule.order == IN_ROTATION.value
-    wave = problem.batch * streamed[0].shape[2] if in_rotation else _heads_per_wave(*streamed)
+    wave = problem.batch * problem.heads // problem.group if in_rotation else _heads_per_wave(*streamed)
     if keys_resident and gives_dq(row):
         wave = ceil_div(wave, 2)  # The float32 sums of dq are as large again.
-    arguments["wave"] = ceil_div(wave, problem.group) if keys_resident else wave * (1 if packs_heads else problem.group)
+    # The jobs of the keys' kernel go through a group's heads together, so a group needs no more of the cache than one.
+    arguments["wave"] = wave if keys_resident or packs_heads else wave * problem.group
     arguments["enable_fp_fusion"] = name != "forward"  # `softmax.py` says why.
 
     if isinstance(row, Tiles):
@@ -111,13 +112,17 @@ def launch_attention(
         resident_bias=gated or name == "backward_dq",
         streamed_bias=gated or keys_resident,
     )
+    if row.optimistic and problem.dtype == torch.float16:
+        optimistic = not gated and arguments["logit_options"].scale > 0  # It finds the maximum among the scores.
     launches = [(config, schedule)]
     if keys_resident:
-        wanted = [{f"with_d{each}": True for each in together} for together in gradients.split(",")]
-        launches = [(config._replace(**flags), schedule) for flags in wanted]
+        launches = [
+            (config._replace(with_dq="q" in each, with_dk="k" in each, with_dv="v" in each), schedule)
+            for each in gradients.split(",")
+        ]
     elif optimistic and splits == 1 and schedule.order == BY_CLAIMS.value and not problem.is_brief:
         launches = [(config._replace(optimistic=True), schedule), (config, schedule._replace(order=ONLY_MARKED.value))]
-    for config, schedule in launches:
+    for each_config, each_schedule in launches:
         launch_early(
             recorder,
             _find_kernel(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
@@ -125,8 +130,8 @@ def launch_attention(
             *descriptors,
             *map(view, others),
             **arguments,
-            schedule=schedule,
-            CONFIG=config,
+            schedule=each_schedule,
+            CONFIG=each_config,
             num_warps=4,
             maxnreg=first_registers,
         )
@@ -137,6 +142,15 @@ def as_schedule(cleared: Tensor | None, any_floats: Tensor) -> Schedule:
     if cleared is None:
         return Schedule(any_floats.view(torch.int32), IN_ROTATION.value)
     return Schedule(cleared, BY_CLAIMS.value)
+
+
+def piece_descriptors(sums: Tensor, block_queries: int) -> list[Any]:
+    """For `sm90/ordered_dq.py`, from its float32 `[queries, columns]`. The pieces are flat, so any rows will do."""
+    descriptor, layout = _gluon_descriptor_type_and_layout(sums.itemsize, 2)
+    first, both = 64 * min(sums.shape[1], 64), block_queries * sums.shape[1]
+    return [
+        descriptor(sums, [sums.numel() // 32, 32], [32, 1], [size // 32, 32], layout) for size in (first, both - first)
+    ]
 
 
 def empty_entries(recorder: Recorder, gradients: Sequence[Tensor], splits: int) -> Tensor:
@@ -195,14 +209,14 @@ def _tma_layout(tensor: Tensor, block_tokens: int, width: int) -> tuple[list[int
 
 
 def _gluon_descriptor(tensor: Tensor, block_tokens: int) -> Any:
-    descriptor, layout = _gluon_descriptor_type_and_layout()
+    descriptor, layout = _gluon_descriptor_type_and_layout(tensor.itemsize, 4)
     columns = pipelined_columns(tensor.shape[3])
     return descriptor(tensor, *_tma_layout(tensor, block_tokens, columns if columns in (128, 256) else 64), layout)
 
 
 @functools.cache
-def _gluon_descriptor_type_and_layout() -> tuple[Any, Any]:
+def _gluon_descriptor_type_and_layout(itemsize: int, rank: int) -> tuple[Any, Any]:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-    return TensorDescriptor, NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
+    return TensorDescriptor, NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8 * itemsize, rank=rank)

@@ -39,7 +39,7 @@ def _save_row_data(
     destination: _Destination, job: Job, rows: gl.tensor, bias: gl.tensor, delta: gl.tensor, row_sum: gl.tensor
 ) -> None:
     all_rows, row_sums, heads, slots, first_query = destination
-    batch_head, split = job.batch * heads + job.head, job.work % job.splits
+    batch_head, split = job.batch * heads + job.head, job.split
     row_data = sequence_fields(all_rows, batch_head, job.place, slots, ROW_FIELDS, BLOCK)
     own_row_sums = blocks.split_row_sums(row_sums, batch_head, job.place, slots, first_query, split, job.splits)
     blocks.store_row_data(row_data, own_row_sums, rows, bias, delta, row_sum, split, job.splits)

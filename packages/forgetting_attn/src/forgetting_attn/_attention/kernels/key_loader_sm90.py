@@ -133,10 +133,8 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
             if BACKWARD:
                 put_token_data(jobs, job_count, DELTA, gl.zeros_like(prefix))
             split = locate_split(work % splits, splits, batch, token, head, sources.tokens, heads)
-            # `backward_dq` saves the rows of split 0 alone, but here every split has row sums. So each passes for that.
-            of_split = (0, splits, split.first_entry, split.entry_stride)
             of_rows = (batch, head, token, -token, block.length - start, slot)
-            post_job(jobs, job_count, Job(steps, keys.masked_tiles, steps > 0, *of_rows, work, 1, *of_split))
+            post_job(jobs, job_count, Job(steps, keys.masked_tiles, steps > 0, *of_rows, work, 1, *split))
             _stream_keys(queues, count, streamed, batch, head // group, block, keys, sums, CONFIG.block_streamed)
             job_count, count = job_count + 1, count + steps
         work = next_work(sources.schedule, work, total)

@@ -15,6 +15,8 @@ ENTRY_COST = 128
 """Of writing a split's float32 results and reading them again."""
 COMBINE_COST = 384
 """Of the launch that does so."""
+SPLIT_COST = 6
+"""Of each split in that launch, where a row takes them in turn."""
 MOST_ROUNDS = 4
 """Splits fill the GPU at most this often, which bounds their memory whatever the shape."""
 RAGGED_SHARE = 0.75
@@ -43,7 +45,9 @@ def count_splits(name: KernelName, problem: Problem, row: Tiles | Pipeline, jobs
     def cost(splits: int) -> float:
         of_heads = min(splits, heads)
         longest = ceil_div(heads, of_heads) * ceil_div(tiles, splits // of_heads) * step
-        fixed, combine = (START_COST, 0) if splits == 1 else (START_COST + ENTRY_COST, COMBINE_COST)
+        fixed, combine = (
+            (START_COST, 0) if splits == 1 else (START_COST + ENTRY_COST, COMBINE_COST + SPLIT_COST * splits)
+        )
         rounds = ceil_div(jobs * splits, at_once)
         return max(longest + fixed, rounds * (longest * mean_share + fixed)) + combine
 

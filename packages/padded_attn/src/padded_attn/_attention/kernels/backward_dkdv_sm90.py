@@ -12,6 +12,7 @@ from ..._common.attention.schedule import Schedule, assign_work
 from ..._common.attention.sm90.backward_dkdv import DkdvOperands, backward_dkdv
 from ..._common.attention.sm90.claims import first_work, next_work
 from ..._common.attention.sm90.jobs import (
+    ABSENT_QUERY,
     BIAS,
     DELTA,
     HIDDEN_KEY,
@@ -27,6 +28,7 @@ from ..._common.attention.sm90.jobs import (
 from ..._common.attention.sm90.ordered_dq import (
     OrderedDq,
     Turn,
+    add_pieces,
     await_turns,
     make_ordered_dq,
     pass_turns_on,
@@ -122,7 +124,7 @@ def _load_queries(
                 delta = gl.load(row_field(sources.row_data, batch_head, sources.row_length, row_layout.DELTA) + rows)
                 begin_tile(queues, count, streamed, batch, head, position)
                 positions = gl.where(bias != float("-inf"), rows + causal_offset, HIDDEN_QUERY)
-                put_token_data(queues.first, count, POSITION, positions)
+                put_token_data(queues.first, count, POSITION, gl.where(rows < sizes.queries, positions, ABSENT_QUERY))
                 put_token_data(queues.first, count, BIAS, bias)
                 put_token_data(queues.first, count, DELTA, delta)
                 end_tile(queues, count, streamed, batch, head, position)
@@ -155,7 +157,8 @@ def backward_dkdv_kernel_sm90(
     listed: gl.tensor,
     entries: gl.tensor,
     splits: gl.tensor,
-    dq_sums: gl.tensor | None,
+    dq_first_pieces: tma.tensor_descriptor | None,
+    dq_second_pieces: tma.tensor_descriptor | None,
     dq_counters: gl.tensor | None,
     batch_heads: gl.tensor,
     heads: gl.tensor,
@@ -168,6 +171,7 @@ def backward_dkdv_kernel_sm90(
     CONFIG: gl.constexpr,
 ) -> None:
     sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
+    dq_sums = (dq_first_pieces, dq_second_pieces)
     dq = make_ordered_dq(dq_sums, dq_counters, k.dtype, CONFIG) if CONFIG.with_dq else None
     operands = DkdvOperands(dk, dv, group, logit_options, None, None, entries, dq)
     sources = _Sources(
@@ -184,10 +188,11 @@ def backward_dkdv_kernel_sm90(
                 (backward_dkdv, (queues, operands, None, 1, CONFIG)),
                 (_load_queries, (queues, dq, sources, resident, streamed, CONFIG)),
                 (await_turns, (dq,)),
+                (add_pieces, (dq, dq_sums)),
                 (pass_turns_on, (dq,)),
             ],
-            [4, 1, 1, 1],
-            [CONFIG.registers, SPARE, SPARE, SPARE],
+            [4, 1, 1, 1, 1],
+            [CONFIG.registers, SPARE, SPARE, SPARE, SPARE],
         )
     else:
         gl.warp_specialize(

@@ -33,8 +33,9 @@ def _save_row_data(
     destination: _Destination, job: Job, rows: gl.tensor, bias: gl.tensor, delta: gl.tensor, _sums: gl.tensor
 ) -> None:
     batch_head, first_row = job.batch * destination.heads + job.head, destination.row_data + job.token
-    gl.store(row_field(first_row, batch_head, destination.row_length, row_layout.BIAS) + rows, bias)
-    gl.store(row_field(first_row, batch_head, destination.row_length, row_layout.DELTA) + rows, delta)
+    if job.split == 0:  # A later split may have had no tiles, and so no `delta`.
+        gl.store(row_field(first_row, batch_head, destination.row_length, row_layout.BIAS) + rows, bias)
+        gl.store(row_field(first_row, batch_head, destination.row_length, row_layout.DELTA) + rows, delta)
 
 
 @gluon.jit(do_not_specialize=UNSPECIALIZED)

@@ -9,6 +9,7 @@ from ..._common.attention.logits import LOG2_E
 from ..._common.attention.schedule import Schedule, assign_work
 from ..._common.attention.sm90.claims import first_work, next_work
 from ..._common.attention.sm90.jobs import (
+    ABSENT_KEY,
     BIAS,
     DELTA,
     HIDDEN_KEY,
@@ -91,7 +92,7 @@ def load_keys(queues: Queues, sources: Sources, resident: gl.tuple, streamed: gl
             if index < masked_steps:
                 columns = position + loader_range(CONFIG.block_streamed)
                 positions = gl.where(is_real(sources.key_mask, batch, columns, sizes.keys), columns, HIDDEN_KEY)
-                put_token_data(queues.first, count, POSITION, positions)
+                put_token_data(queues.first, count, POSITION, gl.where(columns < sizes.keys, positions, ABSENT_KEY))
             end_tile(queues, count, streamed, batch, key_head, position)
             count += 1
         work = next_work(sources.schedule, work, total)

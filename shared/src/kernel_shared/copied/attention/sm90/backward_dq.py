@@ -146,9 +146,7 @@ def backward_dq(
         live = resident_positions(jobs, job_count, GROUP, CONFIG) != HIDDEN_QUERY
         release(jobs.ring, job_count)
         row_sum = gl.where(live, row_sums(sums, CONFIG), 0.0)
-        if job.split == 0:  # A later split may have had no tiles, and so no `delta`.
-            rows = resident_rows(GROUP, CONFIG)
-            save_rows(operands.destination, job, rows, bias, gl.where(live, delta, 0.0), row_sum)
+        save_rows(operands.destination, job, resident_rows(GROUP, CONFIG), bias, gl.where(live, delta, 0.0), row_sum)
         result = [part * operands.logit_options.scale for part in dq]
         if operands.entries is not None and job.splits > 1:
             store_split_result(operands.entries, job, result, live, GROUP, CONFIG.key_width)

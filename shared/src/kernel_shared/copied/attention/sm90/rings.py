@@ -13,9 +13,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-# Later Triton releases renamed these.
+from .copies import async_load
+
+# Later Triton releases renamed it.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -101,7 +102,7 @@ def load_tile(
     PARTS: gl.constexpr = ring.buffers.shape[0] // ring.full.shape[0]
     mbarrier.expect(full, PARTS * descriptor.block_type.nbytes)
     for part in gl.static_range(PARTS):
-        _async_load(descriptor, [batch, head, token, part * ring.buffers.shape[2]], full, buffer(ring, count, part))
+        async_load(descriptor, [batch, head, token, part * ring.buffers.shape[2]], full, buffer(ring, count, part))
 
 
 @gluon.jit

@@ -35,8 +35,10 @@ FINE = gl.constexpr(4)
 # The POSITION of a token that takes no part. Its data may be anything, and its results are zero.
 HIDDEN_QUERY = gl.constexpr(-1)
 HIDDEN_KEY = gl.constexpr(2**31 - 1)
+# Likewise for a streamed token beyond the end of its tensor, which arrives as zeros and so need not be zeroed.
+ABSENT_QUERY = gl.constexpr(-2)
+ABSENT_KEY = gl.constexpr(2**31 - 2)
 
-_JOB_STAGES = gl.constexpr(4)
 _JOB_WORDS = gl.constexpr(16)
 
 
@@ -99,8 +101,8 @@ def put_token_data(channel: Channel, count: gl.tensor, FIELD: gl.constexpr, valu
 
 
 @gluon.jit
-def job_channel() -> Channel:
-    words = gl.allocate_shared_memory(gl.int32, [_JOB_STAGES, _JOB_WORDS], UNSWIZZLED)
+def job_channel(STAGES: gl.constexpr) -> Channel:
+    words = gl.allocate_shared_memory(gl.int32, [STAGES, _JOB_WORDS], UNSWIZZLED)
     return with_token_data(make_ring(words, 1, 2), RESIDENT)
 
 

@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from ..logits import LogitOptions, logits_gradient
 from ..tiles import View, head_of
 from .jobs import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, Job, read_job
-from .ordered_dq import OrderedDq, add_piece, share_grad_logits, start_piece
+from .ordered_dq import OrderedDq, hand_over_piece, share_grad_logits, start_piece
 from .products import Resident, await_totals, drop_resident, start_adding, start_product, take_resident, zero_totals
 from .queues import Queues
 from .results import store_result, store_split_result
@@ -122,7 +122,7 @@ def _step(
     if CONFIG.with_dq:
         piece = warpgroup_mma_wait(len(pending), deps=[pending_piece])
         if count > held.first_count:
-            add_piece(operands.dq, previous, piece, GROUP, CONFIG)
+            hand_over_piece(operands.dq, previous, piece, GROUP)
     totals = await_totals(pending, ((for_dv,) if CONFIG.with_dv else ()) + ((for_dk,) if CONFIG.with_dk else ()))[0]
     release(queries.ring, count, ONLY_ASYNC=True)
     release(grad_outs, count, ONLY_ASYNC=True)
@@ -191,7 +191,7 @@ def backward_dkdv(
                     if CONFIG.with_dq:
                         last = count + job.tiles - 1
                         piece = warpgroup_mma_wait(0, deps=[start_piece(operands.dq, last, k, GROUP, CONFIG)])
-                        add_piece(operands.dq, last, piece, GROUP, CONFIG)
+                        hand_over_piece(operands.dq, last, piece, GROUP)
                 count += job.tiles
                 dk, dv = sums.dk, sums.dv
                 if save_columns is not None and CONFIG.with_dk:

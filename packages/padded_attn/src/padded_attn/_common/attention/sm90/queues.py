@@ -35,7 +35,8 @@ def make_queues(resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr) ->
         rings = (ring, tile_ring(resident[1], CONFIG.value_columns, 2 * CONFIG.resident_stages, 1, 1))
     first = tile_ring(streamed[0], CONFIG.key_columns, CONFIG.first_stages, 2, 2)
     second = tile_ring(streamed[1], CONFIG.value_columns, CONFIG.second_stages, 1, 2)
-    return Queues(job_channel(), rings, with_token_data(first, CONFIG.block_streamed), second)
+    jobs = job_channel(2 if CONFIG.with_dq else 4)  # With dq, jobs are long and shared memory is short.
+    return Queues(jobs, rings, with_token_data(first, CONFIG.block_streamed), second)
 
 
 @gluon.jit
