@@ -16,10 +16,10 @@ LONG_64, LONG_256 = workloads.HEAD_SIZES[0], workloads.HEAD_SIZES[-1]
 FORWARD_64: list[Tiles | Pipeline] = [
     Pipeline(128, 4, 4, in_registers=True, optimistic=True),
     Pipeline(64, 8, 8, 2, in_registers=True, optimistic=True),
-    Pipeline(64, 8, 8, 2, in_registers=True),
+    Pipeline(64, 3, 3, 2, 104, optimistic=True, programs=2),
     Tiles(128, 64, 4, 3, tma=True),
 ]
-FORWARD_128: list[Tiles | Pipeline] = [Pipeline(128, 2, 2, 2, optimistic=True), Tiles(128, 128, 8, 3, tma=True)]
+FORWARD_128: list[Tiles | Pipeline] = [Pipeline(64, 4, 4, 2, optimistic=True), Tiles(128, 128, 8, 3, tma=True)]
 BACKWARD_64: list[Tiles | Pipeline] = [Pipeline(128, 4, 4, 2), Pipeline(64, 6, 6, in_registers=True)]
 CANDIDATES: list[tuple[str, list[Workload], list[Tiles | Pipeline]]] = [
     ("forward", [LONG_64, workloads.BERT], FORWARD_64),
@@ -30,7 +30,11 @@ CANDIDATES: list[tuple[str, list[Workload], list[Tiles | Pipeline]]] = [
     ("backward_dq", [LONG_64, workloads.BERT], BACKWARD_64),
     ("backward_dq", [workloads.JOINT], [Pipeline(128, 2, 2, 1, 240), Tiles(128, 64, 8, 3, tma=True)]),
     ("backward_dkdv", [LONG_64, workloads.BERT], BACKWARD_64),
-    ("backward_dkdv", [workloads.JOINT], [Pipeline(64, 4, 4), Tiles(64, 64, 4, 2, tma=True)]),
+    (
+        "backward_dkdv",
+        [workloads.JOINT],
+        [Pipeline(64, 4, 4), tuning.FUSED_BACKWARD[128], Tiles(64, 64, 4, 2, tma=True)],
+    ),
 ]
 
 

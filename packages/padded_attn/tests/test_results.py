@@ -92,11 +92,7 @@ TABLES = {
     "portable": (tables.PORTABLE,) * 3,
     "float32": (tables.FLOAT32,) * 3,
 }
-ROWS = {
-    tuple(table[width] for table in each) + (width,): (name, width)
-    for name, each in TABLES.items()
-    for width in each[0]
-}
+ROWS = {(*(table[width] for table in each), width): (name, width) for name, each in TABLES.items() for width in each[0]}
 
 
 @pytest.mark.usefixtures("nothing_is_brief")

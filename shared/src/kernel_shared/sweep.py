@@ -36,6 +36,6 @@ def main(cases: Sequence[Case]) -> None:
     cases = matching(cases, parser, options.only, "workload", lambda case: case.workload)
     for workload, group in itertools.groupby(measure(cases), lambda result: result.case.workload):
         print(workload)
-        for case, time, difference, problem in sorted(group, key=lambda result: result.time or float("inf")):
+        for case, time, difference, problem, _ in sorted(group, key=lambda result: result.time or float("inf")):
             outcome = problem or f"{time:9.4f}  differs by {difference:.0e}"
             print(f"  {case.contender:48}{outcome}", flush=True)

@@ -23,7 +23,7 @@ class Pass(NamedTuple):
     query_mask: Tensor | None
     workspace: Workspace | None
     unused: Tensor
-    """Any float32 tensor. A kernel is the same with or without splits, lists or a schedule, so it needs some pointer."""
+    """Any float32 tensor. A kernel is the same with or without splits, lists or a schedule, so needs a pointer."""
 
     def count_splits(self, name: KernelName, row: Tiles | Pipeline, jobs: int) -> int:
         return count_splits(name, self.problem, row, jobs, masked=self.key_mask is not None)
@@ -43,7 +43,11 @@ class Pass(NamedTuple):
         # Without a causal limit, even a whole tile past the last key must be in order.
         causal_offset = keys - queries if self.problem.causal else keys + RESIDENT_TOKENS
         launch_attention(
-            *(self.recorder, __package__, name, self.problem, row),
+            self.recorder,
+            __package__,
+            name,
+            self.problem,
+            row,
             schedule=as_schedule(None if self.workspace is None else self.workspace.memory, self.unused),
             gated=False,
             key_mask=as_mask(self.key_mask),

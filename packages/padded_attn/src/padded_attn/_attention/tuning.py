@@ -29,8 +29,8 @@ FUSED_BACKWARD = {
     64: Pipeline(block_streamed=128, first_stages=3, second_stages=2, registers=240, gradients="qkv"),
     128: Pipeline(block_streamed=64, first_stages=3, second_stages=2, registers=240, gradients="qkv"),
 }
-SHORTEST_FUSED = 2048
-FEWEST_FUSED_ROUNDS = {False: 4, True: 12}
+SHORTEST_FUSED = 1280
+FEWEST_FUSED_ROUNDS = {False: 4, True: 8}
 """By whether the call is causal, where the longest jobs come last."""
 
 # A Hopper kernel may have this many times the rows of a portable one, which packs a group's heads, and still be faster.
@@ -67,7 +67,7 @@ FEW_ROWS = {
 LONGEST_UNLISTED = 2048
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
-TYPICAL_LENGTHS = (2**17, 3072, 2048, 1536, 1024, 256, 129, 96, 64, 1)
+TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 96, 64, 1)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
@@ -98,11 +98,11 @@ def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     """If the row gives dq too, `select_backward_dq` is not asked."""
     pipelined = SHORT_JOB_BACKWARD_DKDV if has_short_jobs(problem, problem.queries) else PIPELINED_BACKWARD_DKDV
     if (
-        problem.group == 1
+        (problem.group == 1 or not problem.causal)  # A whole group's longest job would end the launch alone.
         and problem.width in FUSED_BACKWARD
         and (problem.key_size > 64) == (problem.width > 64)
         and min(problem.queries, problem.keys) * problem.visible_share >= SHORTEST_FUSED
-        and problem.count_rounds(problem.keys) >= FEWEST_FUSED_ROUNDS[problem.causal]
+        and problem.count_rounds(problem.keys) / problem.group >= FEWEST_FUSED_ROUNDS[problem.causal]
     ):
         pipelined = FUSED_BACKWARD
     return select_row(problem, pipelined, HOPPER_BACKWARD_DKDV, HOPPER_FLOAT32_BACKWARD_DKDV)

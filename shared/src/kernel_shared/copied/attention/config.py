@@ -84,7 +84,7 @@ class Pipeline(NamedTuple):
     in_registers: bool = False
     """Whether the resident tiles move to registers, which saves shared memory's bandwidth."""
     optimistic: bool = False
-    """The forward pass only: try a cheaper softmax first. See `sm90/forward.py`."""
+    """The forward pass in bf16 only: try the softmax without a running maximum first."""
     programs: int = 1
     """On each multiprocessor. With two, one hides the start and the end of the other's jobs."""
     gradients: str = "kv"

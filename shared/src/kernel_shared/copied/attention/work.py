@@ -1,4 +1,4 @@
-"""How many programs share the streamed side of one resident tile: one rule for every kernel and shape."""
+"""How many jobs share the streamed side of one resident tile: one rule for every kernel and shape."""
 
 from typing import Literal, TypeAlias
 
@@ -32,13 +32,14 @@ def block_sizes(row: Tiles | Pipeline, keys_resident: bool = False) -> tuple[int
 def count_splits(name: KernelName, problem: Problem, row: Tiles | Pipeline, jobs: int, masked: bool = False) -> int:
     """The count with which the kernel should end soonest, given the `jobs` that it has without splitting.
 
-    It ends when its longest job does, or its last round of jobs. So the candidates are those that just fill a round.
+    It ends when its longest job does, or its last round of jobs. The candidates give each multiprocessor as many.
     """
     keys_resident = name == "backward_dkdv"
     tokens, heads = (problem.queries, problem.group) if keys_resident else (problem.keys, 1)
     step = block_sizes(row, keys_resident)[1]
     tiles = ceil_div(tokens, step)
-    at_once = problem.device.multiprocessors * (row.programs if isinstance(row, Pipeline) else max(8 // row.warps, 1))
+    multiprocessors = problem.device.multiprocessors
+    at_once = multiprocessors * (row.programs if isinstance(row, Pipeline) else max(8 // row.warps, 1))
     mean_share = problem.visible_share * (RAGGED_SHARE if masked else 1)
 
     def cost(splits: int) -> float:
@@ -56,7 +57,7 @@ def count_splits(name: KernelName, problem: Problem, row: Tiles | Pipeline, jobs
             return ceil_div(heads, ceil_div(heads, splits))
         return heads * ceil_div(tiles, ceil_div(tiles, splits // heads))
 
-    candidates = [rounds * at_once // jobs for rounds in range(1, MOST_ROUNDS + 1)]
+    candidates = [total // jobs for total in range(multiprocessors, MOST_ROUNDS * at_once + 1, multiprocessors)]
     return min([1, *[even(splits) for splits in candidates if splits > 1]], key=cost)
 
 

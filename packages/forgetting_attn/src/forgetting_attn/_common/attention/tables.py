@@ -38,7 +38,7 @@ SHORT_JOB_FORWARD = PIPELINED_FORWARD | {
     128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, resident_stages=2, optimistic=True),
 }
 SHORT_JOB_BACKWARD_DQ = PIPELINED_BACKWARD_DQ | {
-    64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
+    64: Pipeline(block_streamed=32, first_stages=4, second_stages=4, registers=104, programs=2)
 }
 SHORT_JOB_BACKWARD_DKDV = PIPELINED_BACKWARD_DKDV | {
     64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
@@ -56,18 +56,21 @@ FLOAT32 = {
     128: Tiles(block_queries=32, block_keys=32, warps=8, stages=1),
     256: Tiles(block_queries=16, block_keys=16, warps=8, stages=1),
 }
-# Hopper's own matmuls need a resident tile of 64.
-HOPPER_FLOAT32_FORWARD = FLOAT32 | {
+# Hopper's own matmuls need a resident tile of 64, for which the widest heads' backward pass has no room.
+HOPPER_FLOAT32_FORWARD = {
     64: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
     128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
+    256: Tiles(block_queries=64, block_keys=32, warps=8, stages=1),
 }
-HOPPER_FLOAT32_BACKWARD_DQ = FLOAT32 | {
+HOPPER_FLOAT32_BACKWARD_DQ = {
     64: Tiles(block_queries=64, block_keys=32, warps=4, stages=1),
     128: Tiles(block_queries=128, block_keys=32, warps=8, stages=1),
+    256: Tiles(block_queries=16, block_keys=32, warps=4, stages=1),
 }
-HOPPER_FLOAT32_BACKWARD_DKDV = FLOAT32 | {
+HOPPER_FLOAT32_BACKWARD_DKDV = {
     64: Tiles(block_queries=32, block_keys=64, warps=4, stages=1),
     128: Tiles(block_queries=32, block_keys=64, warps=4, stages=1),
+    256: Tiles(block_queries=64, block_keys=16, warps=8, stages=1),
 }
 
 

@@ -113,8 +113,6 @@ def launch_attention(
         resident_bias=gated or name == "backward_dq",
         streamed_bias=gated or keys_resident,
     )
-    if row.optimistic and problem.dtype == torch.float16:
-        optimistic = not gated and arguments["logit_options"].scale > 0  # It finds the maximum among the scores.
     launches = [(config, schedule)]
     if keys_resident:
         launches = [

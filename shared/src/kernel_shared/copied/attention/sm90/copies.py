@@ -9,7 +9,7 @@ from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 
-@builtin  # type: ignore[untyped-decorator]
+@builtin
 def _async_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
     """Gluon has had it by name only since Triton 3.8."""
     where = _semantic._convert_to_ir_values(coordinates, require_i64=False)

@@ -92,7 +92,7 @@ def _step(
     if CONFIG.with_dk:
         pending_grads = start_product(held.v, grad_outs, count, CONFIG)
 
-    scores, column_bias = await_scores(pending_scores, len(held.v.parts) if CONFIG.with_dk else 0, tile, CONFIG)
+    scores, column_bias = await_scores(pending_scores, 0 if held.v is None else len(held.v.parts), tile, CONFIG)
     row_bias = held.bias if CONFIG.resident_bias else None
     logits = tile_logits(scores, operands.logit_options, row_bias, column_bias, tile, MASKED, GROUP, CONFIG)
     if MASKED:

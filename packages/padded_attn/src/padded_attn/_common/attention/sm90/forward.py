@@ -3,8 +3,7 @@
 
 In the whole tiles, one tile's softmax runs while the previous tile's weights are multiplied by its values. If
 CONFIG.optimistic, they also keep the maximum that the masked tiles found: bf16 weights have float32's range, so that
-works unless a logit exceeds it by far, and the row sum shows afterwards whether one did. fp16 weights do not have
-that range, so their optimism goes only as far as subtracting the running maximum in a fused multiply-add.
+works unless a logit exceeds it by far, and the row sum shows afterwards whether one did.
 """
 
 from typing import NamedTuple
@@ -12,7 +11,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..logits import LogitOptions, form_logits
+from ..logits import LogitOptions
 from ..schedule import Schedule
 from ..softmax import NO_LOGIT, SAFE_ROW_SUM, advance_softmax, finish_rows
 from ..splits import Partials, store_statistics
@@ -43,9 +42,8 @@ from .warpgroup import (
 )
 
 # The optimistic pass subtracts the maximum in a fused multiply-add. Up to here, the rounding error that this leaves
-# behind is smaller than that of a weight.
-SAFE_BF16_ROW_MAX = gl.constexpr(2.0**16)
-SAFE_FP16_ROW_MAX = gl.constexpr(2.0**10)
+# behind is smaller than that of a bf16 weight.
+SAFE_ROW_MAX = gl.constexpr(2.0**16)
 
 
 class ForwardOperands(NamedTuple):
@@ -89,11 +87,11 @@ def forward(
     jobs, queries, keys, values = queues.jobs, queues.resident[0], queues.first, queues.second
     options = operands.logit_options
     DTYPE: gl.constexpr = values.buffers.dtype
-    # With two programs on a multiprocessor there are too few registers for it, and other warps fill the gaps.
+    # With two programs on a multiprocessor, registers are too few to overlap them, and other warps fill the gaps.
     OVERLAP: gl.constexpr = CONFIG.programs == 1
-    FIXED_MAX: gl.constexpr = CONFIG.optimistic and values.buffers.dtype == gl.bfloat16
-    FUSED_MAX: gl.constexpr = CONFIG.optimistic and not FIXED_MAX
-    gl.static_assert(not (FUSED_MAX and CONFIG.streamed_bias), "the largest score must have the largest logit")
+    gl.static_assert(
+        values.buffers.dtype == gl.bfloat16 or not CONFIG.optimistic, "optimistic weights need float32's range"
+    )
     job_count, query_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     job = read_job(jobs, job_count)
     while job.tiles >= 0:
@@ -124,7 +122,7 @@ def forward(
 
             # Whole tiles.
             row_bias = resident_data(jobs, job_count, BIAS, GROUP, CONFIG) if CONFIG.resident_bias else None
-            fixed_bias = (-row_max if row_bias is None else row_bias - row_max) if FIXED_MAX else None
+            fixed_bias = (-row_max if row_bias is None else row_bias - row_max) if CONFIG.optimistic else None
             wait_full(keys.ring, count, count < stop)
             for _ in range(count, stop):
                 if not OVERLAP:
@@ -135,22 +133,14 @@ def forward(
                     pending_out = start_adding(out, weights, values, count - 1)
                 tile = Tile(jobs, job_count, keys, count)
                 scores, column_bias = await_scores(pending_scores, len(out) if OVERLAP else 0, tile, CONFIG)
-                if FUSED_MAX:
-                    new_max = gl.maximum(row_max, form_logits(gl.max(scores, 1), options))
-                    rescale, row_max = gl.exp2(row_max - new_max), new_max
-                logits = tile_logits(
-                    scores, options, -row_max if FUSED_MAX else fixed_bias, column_bias, tile, False, GROUP, CONFIG
-                )
+                logits = tile_logits(scores, options, fixed_bias, column_bias, tile, False, GROUP, CONFIG)
                 release(keys.ring, count, ONLY_ASYNC=True)
-                if FIXED_MAX:
+                if CONFIG.optimistic:
                     exact_weights = gl.exp2(logits)
                     tile_sums, tile_largest = _sums_and_largest(exact_weights, CONFIG)
                     sums, largest = sums + tile_sums, gl.maximum(largest, tile_largest)
                 else:
-                    if FUSED_MAX:
-                        exact_weights = gl.exp2(logits)
-                    else:
-                        exact_weights, rescale, row_max = advance_softmax(row_max, logits, row_bias)
+                    exact_weights, rescale, row_max = advance_softmax(row_max, logits, row_bias)
                     sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
                 wait_full(keys.ring, count + 1, count + 1 < stop)  # It does the work of `pin_next_wait` too.
                 if OVERLAP:
@@ -158,7 +148,7 @@ def forward(
                     release(values, count - 1, ONLY_ASYNC=True)
                     exact_weights = held[1]
                 weights = as_operand(exact_weights, DTYPE, out[0])
-                if not FIXED_MAX:
+                if not CONFIG.optimistic:
                     out = scale_rows(out, rescale)
                 count += 1
             drop_resident(q, CONFIG)
@@ -169,16 +159,13 @@ def forward(
         row_sum = row_sums(sums, CONFIG)
         real = resident_positions(jobs, job_count, GROUP, CONFIG) != HIDDEN_QUERY
         release(jobs.ring, job_count)
-        if FIXED_MAX:
+        if CONFIG.optimistic:
             row_largest = gl.convert_layout(gl.max(largest, 1), row_sum.type.layout).to(gl.float32, bitcast=True)
             finished = finish_rows(row_max, row_sum, real, row_largest)
-            safe = (row_sum < SAFE_ROW_SUM) & (gl.abs(row_max) < SAFE_BF16_ROW_MAX)
+            safe = (row_sum < SAFE_ROW_SUM) & (gl.abs(row_max) < SAFE_ROW_MAX)
             mark_for_retry(operands.schedule, job.work, finished.live & ~safe)
         else:
             finished = finish_rows(row_max, row_sum, real)
-        if FUSED_MAX:
-            safe = (gl.abs(row_max) < SAFE_FP16_ROW_MAX) | (row_max == NO_LOGIT)
-            mark_for_retry(operands.schedule, job.work, real & ~safe)
         rows = resident_rows(GROUP, CONFIG)
         if operands.partials is not None and not CONFIG.optimistic and job.splits > 1:
             entries, row_max = job.first_entry + rows * job.entry_stride, gl.where(real, row_max, NO_LOGIT)

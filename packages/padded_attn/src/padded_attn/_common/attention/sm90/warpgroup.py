@@ -108,7 +108,7 @@ def streamed_positions(stream: Channel, count: gl.tensor) -> gl.tensor:
 def await_scores(
     pending: gl.tensor, LATER: gl.constexpr, tile: Tile, CONFIG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
-    """The product that was started before the LATER ones, and the streamed BIAS if there is one.
+    """The product that was started before the LATER ones, and the streamed BIAS, which the compiler drops if unused.
 
     Shared memory answers slowly while matmuls run, so the bias is asked for first if there are registers to hold it.
     """
@@ -125,7 +125,7 @@ def tile_logits(
     scores: gl.tensor,
     options: LogitOptions,
     row_bias: gl.tensor | None,
-    column_bias: gl.tensor | None,
+    column_bias: gl.tensor,
     tile: Tile,
     MASKED: gl.constexpr,
     GROUP: gl.constexpr,
