@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
-from workloads import FEW_JOBS, GATES, LARGE, PACKED, Workload, forward, forward_and_backward, in_sequences
+from workloads import GATES, LARGE, Workload, forward, forward_and_backward
 
 from forgetting_attn import parallel_forgetting_attn
 from kernel_shared import benchmark
@@ -55,16 +55,6 @@ def cases() -> list[Case]:
         for name, attention in ((benchmark.OURS, parallel_forgetting_attn), ("fla", fla)):
             prepare = partial(forward_and_backward, attention, workload)
             result.append(Case(f"{workload}, with backward, peak MiB", name, prepare, benchmark.peak_mib))
-    for workload in FEW_JOBS:
-        for name, timed in (("forward", forward), ("with backward", forward_and_backward)):
-            result.append(
-                Case(f"{workload}, {name}", benchmark.OURS, partial(timed, parallel_forgetting_attn, workload))
-            )
-    for length in (8, 64, 512):
-        label = f"{PACKED}, in sequences of {length}, with backward"
-        packed = partial(in_sequences, length, forward_and_backward, PACKED)
-        result.append(Case(label, benchmark.OURS, packed))
-        result.append(Case(f"{label}, peak MiB", benchmark.OURS, packed, benchmark.peak_mib))
     return result
 
 

@@ -52,6 +52,15 @@ def test_lengths(pack, check, launched, lengths):
     assert set(launched) >= SHORT_KERNELS
 
 
+def test_nan_in_the_gradient_of_the_padding(pack):
+    inputs, cu_seqlens = pack([10, 20, *EMPTY], 7, 10, heads=(1, 1))
+    attend, grad = partial(parallel_forgetting_attn, cu_seqlens=cu_seqlens), torch.randn_like(inputs[0])
+    clean = output_and_grads(attend, inputs, grad)
+    grad[:, :7] = grad[:, 37:] = torch.nan
+    assert_same_bits(output_and_grads(attend, inputs, grad), clean)
+    assert all(result.isfinite().all() for result in clean)
+
+
 @pytest.mark.parametrize(("before", "after", "window"), [(5, 9, None), (200, 140, 7), (140, 200, 70), (0, 0, 1)])
 def test_padding_and_windows(pack, check, before, after, window):
     inputs, cu_seqlens = pack([9, 150, *EMPTY, 1, 30], before, after, heads=(1, 1))

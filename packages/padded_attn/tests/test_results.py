@@ -113,6 +113,13 @@ def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, laun
     assert ("backward_dkdv_kernel_sm90" in launched) == pipelined
 
 
+@pytest.mark.usefixtures("kernels", "nothing_is_brief")
+@pytest.mark.parametrize("kernels", ["pipelined"], indirect=True)
+@pytest.mark.parametrize("layout", [torch.clone, scrambled])
+def test_a_large_call_copies_what_tma_cannot_take(make_inputs, check, layout):
+    check([layout(x) for x in make_inputs(1, 140, sizes=(100, 36))])
+
+
 def test_any_strides(make_inputs, check):
     check([scrambled(x) for x in make_inputs(2, 140, sizes=(16, 16))])
 

@@ -10,6 +10,7 @@ from .._common.attention.config import Pipeline, Problem, Tiles, describe, padde
 from .._common.attention.early_start import launch_early
 from .._common.attention.launch import (
     as_schedule,
+    copies_for_tma,
     empty_entries,
     empty_partials,
     launch_attention,
@@ -86,6 +87,7 @@ def forward(
     if out.numel() == 0:
         return None
     recorder.expect(partial(_other_lengths, q, k, v, g, cu_seqlens, seq_start, options))
+    q, k, v = copies_for_tma(recorder, q, k, v)
     problem = describe(recorder.device, q, k, v)
     sizes = kernel_sizes(problem, plan, options)
     schedule = make_plan(recorder, q, k, g, cu_seqlens, seq_start, sums, plan, options)
@@ -128,6 +130,7 @@ def backward(
         return
     # The forward pass made three of these, but a saved-tensor hook may hand them back in another layout.
     (out, sums, plan), grad_out = map(recorder.contiguous, (out, sums, plan)), vectorizable(recorder, grad_out)
+    q, k, v, grad_out = copies_for_tma(recorder, q, k, v, grad_out)
     problem = describe(recorder.device, q, k, v, grad_out)
     sizes = kernel_sizes(problem, plan, options)
     dq_row, dkdv_row = tuning.select_backward_dq(problem), tuning.select_backward_dkdv(problem)

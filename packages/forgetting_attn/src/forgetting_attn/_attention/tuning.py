@@ -5,6 +5,7 @@ import torch
 from .._common.attention.config import Pipeline, Problem, Tiles
 from .._common.attention.tables import (
     FLOAT32,
+    HOPPER_BACKWARD_DKDV,
     HOPPER_FLOAT32_BACKWARD_DKDV,
     HOPPER_FLOAT32_BACKWARD_DQ,
     HOPPER_FLOAT32_FORWARD,
@@ -31,11 +32,6 @@ HOPPER_BACKWARD_DQ = {
     64: Tiles(block_queries=64, block_keys=64, warps=4, stages=3, tma=True),
     128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
     256: Tiles(block_queries=128, block_keys=32, warps=8, stages=2, tma=True),
-}
-HOPPER_BACKWARD_DKDV = {
-    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
-    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
-    256: Tiles(block_queries=64, block_keys=64, warps=8, stages=2, tma=True),
 }
 # For the short sequences of a crowded row, on any GPU. They are chosen for few registers, and are not measured.
 SHORT_FORWARD = {

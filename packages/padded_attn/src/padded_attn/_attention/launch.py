@@ -9,6 +9,7 @@ from torch import Tensor
 from .._common.attention.config import Pipeline, Tiles, describe, gives_dq, make_config, padded_width, pipelined_columns
 from .._common.attention.early_start import launch_early
 from .._common.attention.launch import (
+    copies_for_tma,
     empty_entries,
     empty_partials,
     piece_descriptors,
@@ -49,6 +50,7 @@ def forward(
         recorder.run(Tensor.fill_, lse, -torch.inf)
         return None
     recorder.expect(partial(_other_lengths, q, k, v, key_mask, query_mask, options._replace(heads_first=False)))
+    q, k, v = copies_for_tma(recorder, q, k, v)
     problem = describe(recorder.device, q, k, v, causal=options.causal)
     row = tuning.select_forward(problem)
     block_rows, block_keys = block_sizes(row)
@@ -116,6 +118,7 @@ def backward(
     # The forward pass made two of these, but a saved-tensor hook may hand them back in another layout.
     out, lse, grad_out = recorder.contiguous(out), recorder.contiguous(lse), vectorizable(recorder, grad_out)
     grad_lse = None if grad_lse is None else recorder.contiguous(grad_lse)
+    q, k, v, grad_out = copies_for_tma(recorder, q, k, v, grad_out)
     problem = describe(recorder.device, q, k, v, grad_out, causal=options.causal)
     row, workspace = tuning.select_backward_dkdv(problem), None
     if forward_workspace is not None or uses_workspace(problem, row, key_mask, query_mask):
@@ -176,7 +179,10 @@ def _launch_gradients(
     gradients: tuple[Tensor, ...],
     **arguments: Any,
 ) -> None:
-    recorder, splits = this_pass.recorder, this_pass.count_splits(name, row, arguments["jobs"])
+    recorder, (batch, tokens, heads, _) = this_pass.recorder, gradients[0].shape
+    # The queries' kernel also has jobs that only fill in the padding of `row_data`.
+    busy_jobs = batch * heads * ceil_div(tokens, block_sizes(row, keys_resident=name == "backward_dkdv")[0])
+    splits = this_pass.count_splits(name, row, busy_jobs)
     entries = empty_entries(recorder, gradients, splits) if splits > 1 else this_pass.unused
     this_pass.launch(
         name, row, row_data=row_data, row_length=row_data.shape[2], entries=entries, splits=splits, **arguments

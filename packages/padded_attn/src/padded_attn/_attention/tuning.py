@@ -1,13 +1,11 @@
-"""Tile tables by the heads' width, measured with `benchmarks/tune.py`. Tile sizes must divide 128.
-
-No table depends on how many jobs a call has: `_common/attention/work.py` splits them when they are few.
-"""
+"""Tile tables by the heads' width, measured with `benchmarks/tune.py`. Tile sizes must divide 128."""
 
 import torch
 
 from .._common.attention.config import RESIDENT_TOKENS, Pipeline, Problem, Tiles
 from .._common.attention.tables import (
     FLOAT32,
+    HOPPER_BACKWARD_DKDV,
     HOPPER_FLOAT32_BACKWARD_DKDV,
     HOPPER_FLOAT32_BACKWARD_DQ,
     HOPPER_FLOAT32_FORWARD,
@@ -45,11 +43,6 @@ HOPPER_BACKWARD_DQ = {
     64: Tiles(block_queries=64, block_keys=64, warps=4, stages=3),
     128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
     256: Tiles(block_queries=128, block_keys=32, warps=8, stages=2, tma=True),
-}
-HOPPER_BACKWARD_DKDV = {
-    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
-    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
-    256: Tiles(block_queries=64, block_keys=64, warps=8, stages=2, tma=True),
 }
 # The forward pass of a brief call, or of at most 64 rows: queries times the heads of a group.
 HOPPER_SMALL = {
@@ -97,12 +90,13 @@ def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     """If the row gives dq too, `select_backward_dq` is not asked."""
     pipelined = SHORT_JOB_BACKWARD_DKDV if has_short_jobs(problem, problem.queries) else PIPELINED_BACKWARD_DKDV
+    shorter = min(problem.queries, problem.keys)
     if (
         (problem.group == 1 or not problem.causal)  # A whole group's longest job would end the launch alone.
         and problem.width in FUSED_BACKWARD
         and (problem.key_size > 64) == (problem.width > 64)
-        and min(problem.queries, problem.keys) * problem.visible_share >= SHORTEST_FUSED
-        and problem.count_rounds(problem.keys) / problem.group >= FEWEST_FUSED_ROUNDS[problem.causal]
+        and shorter * problem.visible_share >= SHORTEST_FUSED
+        and problem.count_rounds(shorter) / problem.group >= FEWEST_FUSED_ROUNDS[problem.causal]
     ):
         pipelined = FUSED_BACKWARD
     return select_row(problem, pipelined, HOPPER_BACKWARD_DKDV, HOPPER_FLOAT32_BACKWARD_DKDV)

@@ -128,13 +128,16 @@ def gives_dq(row: Tiles | Pipeline) -> bool:
     return isinstance(row, Pipeline) and "q" in row.gradients
 
 
+def has_hopper_kernels(device: DeviceInfo, dtype: torch.dtype) -> bool:
+    """Compiling Gluon for another GPU would abort the process."""
+    return device.is_hopper and has_gluon() and dtype.itemsize == 2
+
+
 def describe(device: DeviceInfo, q: Tensor, k: Tensor, v: Tensor, *others: Tensor, causal: bool = True) -> Problem:
     """`others` are further tensors that a Hopper kernel would copy with the TMA unit."""
     batch, queries, heads, key_size = q.shape
     _, keys, key_heads, value_size = v.shape
-    # Compiling Gluon for another GPU would abort the process.
-    can_pipeline = device.is_hopper and has_gluon() and q.itemsize == 2
-    can_pipeline = can_pipeline and all(map(suits_tma, (q, k, v, *others)))
+    can_pipeline = has_hopper_kernels(device, q.dtype) and all(map(suits_tma, (q, k, v, *others)))
     sizes = (batch, heads, heads // key_heads, queries, keys, key_size, value_size)
     return Problem(device, q.dtype, *sizes, can_pipeline, causal)
 
@@ -164,7 +167,10 @@ def padded_width(size: int) -> int:
 
 
 def pipelined_columns(size: int) -> int:
-    """A head's features for the Hopper kernels: whole parts of 64, and perhaps a last one of 16 or 32."""
+    """A head's features for the Hopper kernels: whole parts of 64, and perhaps a last one of 16 or 32.
+
+    Beyond 192 a whole 256 takes no more shared memory, and needs only one matmul.
+    """
     whole, rest = divmod(size, 64)
     columns = 64 * whole + (padded_width(rest) if rest else 0)
     return 256 if columns > 192 else columns

@@ -14,14 +14,16 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..recorder import Recorder
-from ..sizes import ceil_div
+from ..recorder import ALIGNMENT, Recorder
+from ..sizes import ceil_div, round_up
 from .config import (
     RESIDENT_TOKENS,
     Pipeline,
     Problem,
     Tiles,
+    describe,
     gives_dq,
+    has_hopper_kernels,
     make_config,
     padded_width,
     pipelined_columns,
@@ -190,6 +192,21 @@ def with_length(tensor: Tensor, length: int) -> Tensor:
 def vectorizable(recorder: Recorder, grad_out: Tensor) -> Tensor:
     """The gradient of `out.sum()` has strides of 0. Each tile is read many times, so a copy repays itself."""
     return grad_out if grad_out.stride(3) == 1 else recorder.contiguous(grad_out)
+
+
+def copies_for_tma(recorder: Recorder, *inputs: Tensor) -> list[Tensor]:
+    """q, k, v and any others. Likewise, if only their layouts, or a head size like 100, rule out the Hopper kernels."""
+    problem = describe(recorder.device, *inputs, causal=False)
+    if problem.is_brief or problem.queries < RESIDENT_TOKENS or not has_hopper_kernels(problem.device, problem.dtype):
+        return list(inputs)
+
+    def aligned_copy(tensor: Tensor) -> Tensor:
+        *rows, size = tensor.shape
+        copy = recorder.empty((*rows, round_up(size, ALIGNMENT // tensor.itemsize)), tensor.dtype)[..., :size]
+        recorder.run(Tensor.copy_, copy, tensor)
+        return copy
+
+    return [x if suits_tma(x) else aligned_copy(x) for x in inputs]
 
 
 def _heads_per_wave(first: Tensor, second: Tensor) -> int:

@@ -2,7 +2,7 @@
 
 import torch
 
-from .config import Pipeline, Problem, Tiles
+from .config import RESIDENT_TOKENS, Pipeline, Problem, Tiles
 
 PIPELINED_FORWARD = {
     64: Pipeline(block_streamed=128, first_stages=4, second_stages=4, in_registers=True, optimistic=True),
@@ -43,6 +43,11 @@ SHORT_JOB_BACKWARD_DKDV = PIPELINED_BACKWARD_DKDV | {
     64: Pipeline(block_streamed=64, first_stages=6, second_stages=6, in_registers=True)
 }
 
+HOPPER_BACKWARD_DKDV = {
+    64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
+    128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
+    256: Tiles(block_queries=64, block_keys=64, warps=8, stages=2, tma=True),
+}
 # For all three kernels on any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
 PORTABLE = {
     64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
@@ -80,7 +85,8 @@ def has_short_jobs(problem: Problem, streamed_tokens: int) -> bool:
 def suits_pipeline(problem: Problem, resident_tokens: int, streamed_tokens: int, rounds: int = 1) -> bool:
     """A brief call with only so many `rounds` of short jobs would end before a Hopper kernel had earned its set-up."""
     few = problem.is_brief and problem.count_rounds(resident_tokens) <= rounds and streamed_tokens <= 2 * SHORT_JOB
-    return problem.can_pipeline and not few
+    # If both sides fit in half a job, one of the two warpgroups would only multiply padding.
+    return problem.can_pipeline and not few and max(resident_tokens, streamed_tokens) > RESIDENT_TOKENS // 2
 
 
 def select_row(

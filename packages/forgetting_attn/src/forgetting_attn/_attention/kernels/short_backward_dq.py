@@ -54,7 +54,8 @@ def short_backward_dq_kernel(
     prefix, prefix_low = load_prefix(sums, rows, own)
     lse = tl.load(field(sums, LSE) + rows, own, 0.0)
     reach = count_visible_keys(load_extent(sums, rows, own), window)
-    delta = tl.sum(outputs.to(tl.float32) * grads.to(tl.float32), 1)
+    # Padding sees no key, and its `grad_out` may hold anything.
+    delta = tl.where(reach > 0, tl.sum(outputs.to(tl.float32) * grads.to(tl.float32), 1), 0.0)
 
     result = tl.full([CONFIG.block_queries, CONFIG.key_width], 0, tl.float32)
     row_sum = tl.full([CONFIG.block_queries], 0, tl.float32)

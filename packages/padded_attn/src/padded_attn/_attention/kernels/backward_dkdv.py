@@ -12,7 +12,7 @@ from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions, form_logits
 from ..._common.attention.matmuls import add_to_dk_and_dv, row_products
 from ..._common.attention.schedule import assign_work
-from ..._common.attention.splits import share_of_group, store_entries
+from ..._common.attention.splits import locate_split, share_of_group, store_entries
 from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
 from .row_data import BIAS, DELTA, PADDING, row_field
 from .tile_lists import Mask, is_real
@@ -115,6 +115,6 @@ def backward_dkdv_kernel(
         store_rows(head_of(dv, batch, key_head, 0, CONFIG), start, columns < keys, value_sum, CONFIG.value_size)
     else:
         ENTRY_WIDTH: tl.constexpr = CONFIG.key_width + CONFIG.value_width
-        own = ((batch * keys + columns) * (heads // group) + key_head) * splits + split
+        own = locate_split(split, splits, batch, columns, key_head, keys, heads // group).first_entry
         store_entries(entries, own, columns < keys, key_sum, ENTRY_WIDTH)
         store_entries(entries + CONFIG.key_width, own, columns < keys, value_sum, ENTRY_WIDTH)

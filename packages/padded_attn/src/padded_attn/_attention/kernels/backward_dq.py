@@ -11,7 +11,7 @@ from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LogitOptions, form_logits, logits_gradient
 from ..._common.attention.matmuls import add_product, row_products
 from ..._common.attention.schedule import assign_work
-from ..._common.attention.splits import store_entries
+from ..._common.attention.splits import locate_split, store_entries
 from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
 from .row_data import PADDING, make_row_data
 from .tile_lists import Mask, is_real
@@ -113,5 +113,5 @@ def backward_dq_kernel(
     if splits == 1:
         store_rows(head_of(dq, batch, head, 0, CONFIG), start, rows < queries, result, CONFIG.key_size)
     else:
-        own = ((batch * queries + rows) * heads + head) * splits + split
+        own = locate_split(split, splits, batch, rows, head, queries, heads).first_entry
         store_entries(entries, own, rows < queries, result, CONFIG.key_width)
