@@ -34,7 +34,7 @@ def test_a_missing_fence_fails(kernels, make_inputs, make_mask, check, monkeypat
         check(make_inputs(2, 140, (2, 2)), make_mask(140, [(0, 100)], [(9, 140)]))
 
 
-def test_a_fence_without_a_barrier_fails(kernels, make_inputs, check, monkeypatch):
+def test_a_fence_without_a_barrier_fails(kernels, make_inputs, make_mask, check, monkeypatch):
     monkeypatch.setattr("padded_attn._common.attention.sm90.rings._barrier", lambda: None)
     with pytest.raises(Exception, match=MissingFenceError.__name__):
-        check(make_inputs(1, 140))
+        check(make_inputs(1, 140), make_mask(140, [(0, 100)]))
