@@ -71,7 +71,8 @@ def _padded_attn(package: Any, every_row: bool) -> None:
     # Batch, queries, keys, key heads of the 8 query heads, and whether to train.
     shapes = [(2, 2048, 2048, 2, True), (2, 1, 2048, 2, False), (10, 2048, 2048, 8, True)]
     if every_row:
-        shapes += [(8, 512, 512, 2, True), (2, 192, 192, 2, True), (64, 32, 4096, 2, False)]
+        shapes += [(16, 512, 512, 2, True), (2, 192, 192, 2, True), (64, 32, 4096, 2, False)]
+        shapes += [(2, 96, 96, 2, False), (8, 2048, 77, 8, False)]
     for (dtype, size, value_size), shape in itertools.product(_attention_forms(every_row, 64), shapes):
         batch, queries, keys, key_heads, trains = shape
         q, k = _leaf(batch, queries, 8, size, dtype=dtype), _leaf(batch, keys, key_heads, size, dtype=dtype)

@@ -194,6 +194,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "holes, heads of 64": partial(_padded_with_holes, 64),
         "holes, heads of 128": partial(_padded_with_holes, 128),
         "decoding": _padded_decode,
+        "a short text": partial(_padded, _FP16, 256, 77, 64),
         "split, 24 queries": partial(_padded_split, 24, 8192, 4),
         "split, 256 queries": partial(_padded_split, 256, 8192, 4),
         "split heads and queries": partial(_padded_split, 2048, 256, 4),

@@ -17,7 +17,9 @@ torch.cuda.synchronize()
 
 
 def test_hopper_kernels_are_expected_only_on_hopper():
-    anywhere = {"tile_lists_kernel", "forward_kernel", "combine_kernel", "backward_dq_kernel", "backward_dkdv_kernel"}
+    anywhere = {
+        f"{name}_kernel" for name in ["tile_lists", "forward", "combine", "backward_dq", "backward_dkdv", "sum_splits"]
+    }
     assert kernel_names("padded_attn", hopper=False) == anywhere
     assert kernel_names("padded_attn", hopper=True) > anywhere | {"forward_kernel_sm90"}
 

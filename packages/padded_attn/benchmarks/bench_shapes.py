@@ -89,8 +89,11 @@ def sdpa_mask(shape: Shape, backend: SDPBackend, device: str) -> dict[str, Any]:
 def sdpa(shape: Shape, backend: SDPBackend, device: str = "cuda") -> Call:
     """The call in the form that suits `backend`. The case's context is what selects that backend."""
     q, k, v, *grad = tensors(shape, device)
-    if backend == SDPBackend.EFFICIENT_ATTENTION:  # It has no grouped heads.
-        k, v = (x[:, :, :, None].expand(-1, -1, -1, shape.heads // shape.key_heads, -1).flatten(2, 3) for x in (k, v))
+    if backend == SDPBackend.EFFICIENT_ATTENTION:  # It has no grouped heads, and got 71 views of one head wrong.
+        k, v = (
+            x[:, :, :, None].expand(-1, -1, -1, shape.heads // shape.key_heads, -1).contiguous().flatten(2, 3)
+            for x in (k, v)
+        )
     options = sdpa_mask(shape, backend, device)
     attention = partial(scaled_dot_product_attention, **options, enable_gqa=k.shape[2] != shape.heads)
     call = timed_call(attention, *(x.transpose(1, 2) for x in (q, k, v, *grad)))

@@ -14,7 +14,7 @@ def test_hidden_tiles_take_no_turn(make_inputs, make_mask, check, force_fused_ba
     force_fused_backward()
     mask = make_mask(420, [(10, 120), (256, 420)])
     check(make_inputs(1, 420, (1, 1), sizes, torch.bfloat16), mask, query_mask=mask, causal=causal)
-    assert "finish_dq_kernel" in launched and "backward_dq_kernel_sm90" not in launched
+    assert "finish_dq_kernel_sm90" in launched and "backward_dq_kernel_sm90" not in launched
 
 
 @pytest.mark.parametrize(("queries", "keys", "splits"), [(140, 300, 1), (300, 140, 2), (260, 260, 4)])
@@ -51,7 +51,7 @@ def test_long_calls_select_it_and_repeat_their_bits(device, make_inputs, make_ma
         return output_and_grads(lambda *x: attend(*x, mask, query_mask=mask, causal=causal), tensors[:3], tensors[3])
 
     first = results(padded_attention, *inputs, grad)
-    assert ("finish_dq_kernel" in launched) == runs_hopper_kernels(device)
+    assert ("finish_dq_kernel_sm90" in launched) == runs_hopper_kernels(device)
     expected = results(reference.padded_attention, *(x[:, :, -1:].double() for x in (*inputs, grad)))
     for got, wanted in zip(first, expected, strict=True):
         assert_close(got[:, :, -1:], wanted)

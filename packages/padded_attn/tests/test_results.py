@@ -88,6 +88,7 @@ TABLES = {
         tables.HOPPER_FLOAT32_BACKWARD_DQ,
         tables.HOPPER_FLOAT32_BACKWARD_DKDV,
     ),
+    "one key tile": ({128: tuning.ONE_KEY_TILE}, tables.PORTABLE, tables.PORTABLE),
     "few rows": (tuning.FEW_ROWS, tables.PORTABLE, tables.PORTABLE),
     "portable": (tables.PORTABLE,) * 3,
     "float32": (tables.FLOAT32,) * 3,
@@ -118,6 +119,14 @@ def test_every_tile_row(device, make_inputs, make_mask, check, monkeypatch, laun
 @pytest.mark.parametrize("layout", [torch.clone, scrambled])
 def test_a_large_call_copies_what_tma_cannot_take(make_inputs, check, layout):
     check([layout(x) for x in make_inputs(1, 140, sizes=(100, 36))])
+
+
+@pytest.mark.parametrize("kernels", ["pipelined"], indirect=True)
+def test_a_short_text(kernels, make_inputs, make_mask, check, monkeypatch):
+    selected, select = [], tuning.select_forward
+    monkeypatch.setattr(tuning, "select_forward", lambda problem: selected.append(select(problem)) or selected[-1])
+    check(make_inputs(2, 77, (1, 1), queries=200), make_mask(77, [(0, 77)], [(0, 9)]))
+    assert selected == [tuning.SHORT_TEXT]
 
 
 def test_any_strides(make_inputs, check):

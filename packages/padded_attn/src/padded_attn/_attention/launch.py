@@ -146,11 +146,11 @@ def backward(
         config = config._replace(block_streamed=block_queries, key_columns=columns)
         around, grid = partial(launch_early, recorder, enable_fp_fusion=True), rows // config.block_queries
         shared = (counters, row_data, row_length, problem.heads, problem.queries, config)
-        around(fused_dq.start_dq_kernel, grid, view(out), view(grad_out), lse, grad_lse, *shared)
+        around(fused_dq.start_dq_kernel_sm90, grid, view(out), view(grad_out), lse, grad_lse, *shared)
         first, second = piece_descriptors(sums, block_queries)
         key_lists = this_pass.key_lists(block_keys)
         launch_dkdv(key_lists=key_lists, dq_first_pieces=first, dq_second_pieces=second, dq_counters=counters)
-        around(fused_dq.finish_dq_kernel, grid, view(dq), sums, this_pass.scale, *shared)
+        around(fused_dq.finish_dq_kernel_sm90, grid, view(dq), sums, this_pass.scale, *shared)
         return
 
     dq_row = tuning.select_backward_dq(problem)

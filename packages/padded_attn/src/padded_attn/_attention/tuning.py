@@ -50,6 +50,10 @@ HOPPER_SMALL = {
     128: Tiles(block_queries=64, block_keys=64, warps=4, stages=3),
     256: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
 }
+# With every key in one tile, the weights are rounded once, as in PyTorch's own kernels.
+ONE_KEY_TILE = Tiles(block_queries=64, block_keys=128, warps=4, stages=1)
+# For heads of up to 64 against a text such as CLIP's 77 tokens, which three of these tiles cover.
+SHORT_TEXT = Pipeline(block_streamed=32, first_stages=6, second_stages=6, resident_stages=2, registers=104, programs=2)
 # At most 16 rows, on any GPU.
 FEW_ROWS = {
     64: Tiles(block_queries=16, block_keys=128, warps=4, stages=3),
@@ -60,7 +64,7 @@ FEW_ROWS = {
 LONGEST_UNLISTED = 2048
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
-TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 96, 64, 1)
+TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 128, 96, 64, 1)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
@@ -72,9 +76,13 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
     )
     # With narrow heads, three portable programs share a multiprocessor.
     if fills_tiles and suits_pipeline(problem, problem.queries, problem.keys, 3 if width == 64 else 1):
+        if width == 64 and 64 < problem.keys <= 3 * SHORT_TEXT.block_streamed:
+            return SHORT_TEXT
         return (SHORT_JOB_FORWARD if has_short_jobs(problem, problem.keys) else PIPELINED_FORWARD)[
             problem.pipelined_width
         ]
+    if 64 < problem.keys <= ONE_KEY_TILE.block_keys and width <= 128:
+        return ONE_KEY_TILE
     if rows <= FEW_ROWS[width].block_queries:
         return FEW_ROWS[width]
     if not problem.device.is_hopper:

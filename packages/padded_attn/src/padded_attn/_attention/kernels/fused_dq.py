@@ -25,7 +25,7 @@ def _own_queries(
 
 
 @triton.jit(do_not_specialize=["heads", "queries"])
-def start_dq_kernel(
+def start_dq_kernel_sm90(
     out: View,
     grad_out: View,
     lse: tl.tensor,
@@ -50,7 +50,7 @@ def _load_piece(pointer: tl.tensor, written: tl.tensor, COLUMNS: tl.constexpr) -
 
 
 @triton.jit(do_not_specialize=["heads", "queries"])
-def finish_dq_kernel(
+def finish_dq_kernel_sm90(
     dq: View,
     sums: tl.tensor,
     scale: tl.tensor,

@@ -149,7 +149,7 @@ def start_piece(
 
 @gluon.jit
 def hand_over_piece(dq: OrderedDq, count: gl.tensor, piece: gl.tensor, GROUP: gl.constexpr) -> None:
-    """It is reordered so that a thread stores four neighbours at once. `fused_dq.finish_dq_kernel` undoes that."""
+    """It is reordered so that a thread stores four neighbours at once. `fused_dq.finish_dq_kernel_sm90` undoes that."""
     release(dq.grad_logits, count, ONLY_ASYNC=True)
     own = buffer(dq.pieces, count) if GROUP == 0 else dq.second_piece
     by_thread = piece.reshape(4, 2, 8, piece.shape[1] // 8, 4, 2).permute(0, 3, 2, 4, 1, 5)
