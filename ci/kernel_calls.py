@@ -80,6 +80,16 @@ def _padded_attn(package: Any, every_row: bool) -> None:
         out = package.padded_attention(q, k, k[..., :value_size], mask, query_mask=mask if trains else None)
         if trains:
             out.sum().backward()
+    if every_row:
+        _tokens_innermost(package)
+
+
+def _tokens_innermost(package: Any) -> None:
+    """float32 whose tiles have narrow rows in shared memory, which ptxas 12.8 can miscompile."""
+    q, k = (
+        _leaf(64, heads, tokens, 1, dtype=torch.float32).permute(3, 2, 1, 0) for heads, tokens in ((4, 9), (2, 989))
+    )
+    package.padded_attention(q, k, k, torch.empty(1, 989, dtype=torch.bool), causal=True).sum().backward()
 
 
 def _rotary(package: Any, every_row: bool) -> None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernel_shared.sass import matmuls_with_unset_descriptors
+from kernel_shared.sass import matmuls_with_unset_descriptors, sums_of_unwritten_registers
 
 SET = ["UMOV UR6, URZ", "UIADD3.X UR5, UR6, 0x40000040, URZ, UP0, !UPT"]
 SKIP = "@P0 BRA 0x60"
@@ -36,3 +36,13 @@ def test_a_descriptor_is_followed_through_a_pair_of_stack_slots():
 def test_a_partition_behind_a_jump_table_is_checked():
     code = listing("BRX R6 -0x10", SKIP, *SET, "NOP", "NOP", MATMUL)
     assert matmuls_with_unset_descriptors(code) == [0x60]
+
+
+def test_a_descriptor_from_a_register_that_nothing_wrote():
+    def listing(first):
+        lines = [first, "UIADD3 UR4, UP0, UR5, 0x2, URZ", "HGMMA.64x64x16.F32.BF16 R24, R8, gdesc[UR4], R24"]
+        return "\n".join(f"/*{16 * index:04x}*/ {line} ;" for index, line in enumerate(lines))
+
+    assert sums_of_unwritten_registers(listing("UMOV UR4, 0x400")) == [0x10]
+    assert sums_of_unwritten_registers(listing("UMOV UR5, 0x400")) == []
+    assert sums_of_unwritten_registers(listing("ULDC.64 UR4, c[0x0][0x208]")) == []

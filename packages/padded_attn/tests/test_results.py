@@ -129,6 +129,13 @@ def test_a_short_text(kernels, make_inputs, make_mask, check, monkeypatch):
     assert selected == [tuning.SHORT_TEXT]
 
 
+def test_float32_with_the_tokens_innermost(make_inputs, make_mask, check):
+    """With Hopper's own float32 rows, ptxas 12.8 made the keys' kernel read outside shared memory."""
+    inputs = make_inputs(1, 989, (4, 2), dtype=torch.float32, queries=9)
+    inputs = [x.permute(3, 2, 1, 0).contiguous().permute(3, 2, 1, 0) for x in inputs]
+    check(inputs, make_mask(989, [(0, 900)]), causal=True)
+
+
 def test_any_strides(make_inputs, check):
     check([scrambled(x) for x in make_inputs(2, 140, sizes=(16, 16))])
 

@@ -19,7 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from .barriers import unused_barriers
 from .copied.device import DeviceInfo
-from .sass import matmuls_with_unset_descriptors
+from .sass import matmuls_with_unset_descriptors, sums_of_unwritten_registers
 from .testing import forget_prepared_calls
 
 GPUS = {
@@ -70,8 +70,10 @@ class _AbsentGpu:
             file.flush()
             tool = triton.knobs.nvidia.cuobjdump.path
             report = subprocess.check_output([tool, "-res-usage", "-sass", file.name], text=True)
-        if faulty := matmuls_with_unset_descriptors(report):
-            raise RuntimeError(f"ptxas miscompiled the matmuls at {list(map(hex, faulty))} of {kernel}; see sass.py")
+        if faulty := matmuls_with_unset_descriptors(report) or sums_of_unwritten_registers(report):
+            raise RuntimeError(
+                f"ptxas miscompiled the instructions at {list(map(hex, faulty))} of {kernel}; see sass.py"
+            )
         registers, stack = map(int, re.findall(r"REG:(\d+) STACK:(\d+)", report)[0])
         self.usage.append(Usage(kernel, shared_memory, registers, stack))
         return object(), object(), registers, stack // 4, 1024

@@ -1,8 +1,10 @@
-"""Finds a fault of ptxas 12.8 in compiled Hopper code.
+"""Finds two faults of ptxas 12.8 in compiled Hopper code.
 
 It may compute a matmul's shared-memory descriptor inside one loop's guard, and use it in a later loop too. When the
 first loop is skipped, the matmul silently reads the wrong memory. The upper half of a descriptor is a constant, so the
 fault shows as a register that holds that constant on some paths to the matmul and not on others.
+
+For a tile with rows of under 128 bytes, it may also compute a descriptor from registers that nothing has written.
 """
 
 import re
@@ -28,14 +30,30 @@ class _Instruction(NamedTuple):
         return self.name.startswith(_JUMPS) and not self.guarded and len(self.operands) == 1
 
 
-def matmuls_with_unset_descriptors(listing: str) -> list[int]:
-    """The addresses of the faulty matmuls in the output of `cuobjdump -sass`."""
-    code = [
+def _matmul_code(listing: str) -> list[_Instruction]:
+    """The instructions in the output of `cuobjdump -sass`, or none unless there is a Hopper matmul among them."""
+    found = re.findall(r"/\*([0-9a-f]{4,6})\*/\s+(@\S+ )?([\w.]+)(.*?);", listing) if "GMMA" in listing else []
+    return [
         _Instruction(int(address, 16), bool(guard), name, operands.replace(".reuse", "").strip().split(", "))
-        for address, guard, name, operands in re.findall(r"/\*([0-9a-f]{4,6})\*/\s+(@\S+ )?([\w.]+)(.*?);", listing)
+        for address, guard, name, operands in found
     ]
-    if not any("GMMA" in instruction.name for instruction in code):
-        return []
+
+
+def sums_of_unwritten_registers(listing: str) -> list[int]:
+    """The addresses of the additions that read a uniform register which no instruction above them names."""
+    named: set[str] = set()
+    faulty = []
+    for instruction in _matmul_code(listing):
+        registers = re.findall(r"UR\d+", " ".join(instruction.operands))
+        if instruction.name.startswith("UIADD3") and not named.issuperset(registers[1:]):
+            faulty.append(instruction.address)
+        named.update(registers, map(_next, registers) if "64" in instruction.name or "WIDE" in instruction.name else ())
+    return faulty
+
+
+def matmuls_with_unset_descriptors(listing: str) -> list[int]:
+    """The addresses of the faulty matmuls."""
+    code = _matmul_code(listing)
     faulty = []
     for index, state in _states_before(code).items():
         if "GMMA" in code[index].name:

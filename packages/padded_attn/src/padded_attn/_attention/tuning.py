@@ -18,6 +18,7 @@ from .._common.attention.tables import (
     SHORT_JOB_FORWARD,
     has_short_jobs,
     select_row,
+    suits_hopper_float32,
     suits_pipeline,
 )
 from .._common.sizes import round_up
@@ -70,7 +71,7 @@ TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 128, 96, 64, 1)
 def select_forward(problem: Problem) -> Tiles | Pipeline:
     rows, width = problem.queries * problem.group, problem.width
     if problem.dtype == torch.float32:
-        return (HOPPER_FLOAT32_FORWARD if problem.device.is_hopper and rows > 32 else FLOAT32)[width]
+        return (HOPPER_FLOAT32_FORWARD if suits_hopper_float32(problem) and rows > 32 else FLOAT32)[width]
     fills_tiles = round_up(problem.queries, RESIDENT_TOKENS) * problem.group <= MOST_PIPELINED_PADDING * round_up(
         rows, 64
     )

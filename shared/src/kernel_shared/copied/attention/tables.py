@@ -89,6 +89,11 @@ def suits_pipeline(problem: Problem, resident_tokens: int, streamed_tokens: int,
     return problem.can_pipeline and not few and max(resident_tokens, streamed_tokens) > RESIDENT_TOKENS // 2
 
 
+def suits_hopper_float32(problem: Problem) -> bool:
+    """ptxas 12.8 has miscompiled those rows' matmuls for narrow tiles, which then read outside shared memory."""
+    return problem.device.is_hopper and problem.has_wide_rows
+
+
 def select_row(
     problem: Problem, pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], hopper_float32: dict[int, Tiles]
 ) -> Tiles | Pipeline:
@@ -97,5 +102,5 @@ def select_row(
     if suits_pipeline(problem, longer, longer):
         return pipelined[problem.pipelined_width]
     if problem.dtype == torch.float32:
-        return (hopper_float32 if problem.device.is_hopper else FLOAT32)[problem.width]
+        return (hopper_float32 if suits_hopper_float32(problem) else FLOAT32)[problem.width]
     return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]

@@ -36,6 +36,8 @@ class Problem(NamedTuple):
     can_pipeline: bool
     """Whether the Hopper kernels can run it, however slowly."""
     causal: bool
+    has_wide_rows: bool
+    """Whether features are contiguous, and more than 32. A tile's rows in shared memory then have 128 bytes or more."""
 
     @property
     def width(self) -> int:
@@ -140,7 +142,8 @@ def describe(device: DeviceInfo, q: Tensor, k: Tensor, v: Tensor, *others: Tenso
     _, keys, key_heads, value_size = v.shape
     can_pipeline = has_hopper_kernels(device, q.dtype) and all(map(suits_tma, (q, k, v, *others)))
     sizes = (batch, heads, heads // key_heads, queries, keys, key_size, value_size)
-    return Problem(device, q.dtype, *sizes, can_pipeline, causal)
+    has_wide_rows = min(key_size, value_size) > 32 and all(x.stride(3) == 1 for x in (q, k, v, *others))
+    return Problem(device, q.dtype, *sizes, can_pipeline, causal, has_wide_rows)
 
 
 def make_config(problem: Problem, block_queries: int, block_keys: int, *tensors: Tensor, **others: Any) -> Config:
