@@ -5,6 +5,34 @@ from torch import Tensor
 from .._common.arguments import check_tensor
 
 
+def as_mask_or_bias(name: str, mask: Tensor | None, q: Tensor, k: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """The `key_mask` `[B, Sk]` or else the 4-D `bias` for a mask that is `[B, Sk]` or broadcasts to `[B, H, Sq, Sk]`.
+
+    A key mask is the faster, but only shapes, strides and the dtype decide, since reading the values would stall the
+    host in every layer.
+    """
+    if mask is None:
+        return None, None
+    check_tensor(name, mask, device=q.device)
+    batch, queries, heads, keys = *q.shape[:3], k.shape[1]
+    full = (batch, heads, queries, keys)
+    if mask.shape == (batch, keys):
+        mask = mask[:, None, None]
+    if mask.ndim > 4 or any(
+        size != 1 and size != wanted for size, wanted in zip(mask.shape[::-1], full[::-1], strict=False)
+    ):
+        raise ValueError(f"{name} must be {[batch, keys]} or broadcast to {list(full)}, got {list(mask.shape)}")
+    mask = mask[(None,) * (4 - mask.ndim)]
+    if mask.is_floating_point():
+        return None, mask
+    for axis in range(3):
+        if mask.shape[axis] > 1 and mask.stride(axis) == 0:
+            mask = mask.narrow(axis, 0, 1)
+    if mask.shape[1] == 1 and mask.shape[2] == 1:
+        return mask[:, 0, 0].expand(batch, keys), None
+    return None, mask.bool()
+
+
 def as_key_mask(name: str, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
     """View as `[B, Sk]` a mask that has that shape, or that broadcasts to `[B, H, Sq, Sk]` and hides only keys.
 
