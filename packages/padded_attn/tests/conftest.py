@@ -1,7 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 
+import padded_attn
 from kernel_shared import assert_close
+from kernel_shared.accuracy import RMS_FLOOR
 from kernel_shared.testing import force_family, forget_prepared_calls, output_and_grads, prefer_family
 from padded_attn import padded_attention, reference
 from padded_attn._attention import launch_pass, tuning
@@ -89,6 +93,61 @@ def check():
             assert_close(got, wanted, atol=atol, name=name)
         for got, mask in zip(actual, (query_mask, query_mask, key_mask, key_mask), strict=True):
             assert mask is None or not got[mask == 0].any()
+        return actual
+
+    return compare
+
+
+@pytest.fixture
+def make_options(device):
+    def make(names, q, k):
+        """A setting for each of the named options that cuts through tiles."""
+        batch, queries, heads, keys = *q.shape[:3], k.shape[1]
+        columns = torch.arange(keys, device=device)
+        shifted = columns + 7 * torch.arange(batch, device=device)[:, None]
+        settings = {
+            "causal": True,
+            "key_mask": (shifted >= 5) & (shifted % 97 != 96),
+            "window": (keys * 3 // 4, 20),
+            "segment_ids": 3 - (shifted >= 20).long() + 5 * (shifted >= keys - 9),
+            "softcap": 1.5,
+            "sinks": torch.linspace(1, 5, heads, device=device),
+            "bias": torch.randn(1, heads, queries, keys, device=device).to(q.dtype),
+            "dropout_p": 0.3,
+        }
+        return {name: settings[name] for name in names}
+
+    return make
+
+
+@pytest.fixture
+def check_options():
+    """As `check`, for either function, with the log-sum-exp and the gradients of the sinks and the bias."""
+
+    def compare(inputs, atol=1e-6, **options):
+        name = "packed_attention" if "cu_seqlens_q" in options else "padded_attention"
+        q, k, v = (x.clone() for x in inputs)
+        learned = [x for x in ("sinks", "bias") if options.get(x) is not None and options[x].is_floating_point()]
+        grad = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
+        grad_lse = torch.randn(q.shape[:-1], device=q.device)
+
+        def run(function, tensors):
+            leaves = [x.detach().requires_grad_() for x in (*tensors, *map(options.get, learned))]
+            torch.manual_seed(1)
+            out, lse = function(*leaves[:3], **options | dict(zip(learned, leaves[3:], strict=True)), return_lse=True)
+            return out, lse, *torch.autograd.grad((out, lse), leaves, (grad.to(out.dtype), grad_lse.to(lse.dtype)))
+
+        expected = run(getattr(reference, name), [x.double() for x in inputs])
+        if (key_mask := options.get("key_mask")) is not None:
+            k[key_mask == 0] = v[key_mask == 0] = torch.nan
+        if (query_mask := options.get("query_mask")) is not None:
+            q[query_mask == 0] = grad[query_mask == 0] = torch.nan
+        actual = run(partial(getattr(padded_attn, name), backend="triton"), (q, k, v))
+        for result, got, wanted in zip(("out", "lse", "dq", "dk", "dv", *learned), actual, expected, strict=True):
+            # A sink's gradient is one sum of many terms with both signs, each of which holds the output's rounding.
+            floor = max(RMS_FLOOR[q.dtype], RMS_FLOOR[got.dtype])
+            spread = floor * grad_lse.numel() ** 0.5 if result == "sinks" else 0
+            assert_close(got, wanted, rms=floor, atol=atol + spread, name=result)
         return actual
 
     return compare

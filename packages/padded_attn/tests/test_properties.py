@@ -39,3 +39,37 @@ def test_attention(draws, device, make_inputs, check, monkeypatch, force_splits,
     options = {"causal": draws.choice(False, True), "scale": draws.choice(None, None, 0.05)}
     # Where a query sees one key, dq and dk cancel to zero.
     check(inputs, key_mask, torch.finfo(inputs[0].dtype).eps / 16 + 1e-6, query_mask=query_mask, **options)
+
+
+def test_options(draws, device, make_inputs, check_options, monkeypatch, force_splits):
+    if draws.form(False, True) and runs_hopper_kernels(device):
+        prefer_family("pipelined", tuning, device, monkeypatch)
+    dtype, sizes = draws.form(torch.float16, torch.bfloat16, torch.bfloat16, torch.float32), draws.form(*SIZES)
+    heads, longest = draws.form((1, 1), (2, 2), (3, 1), (4, 2)), 1500 if device.type == "cuda" else 270
+    packed, segmented = draws.form((False, False), (False, True), (True, False))
+    batch, keys = 1 if packed else draws.integer(1, 2), draws.integer(1, longest)
+    queries = keys if segmented else draws.choice(keys, draws.integer(1, longest), draws.integer(1, 16))
+    monkeypatch.setattr("padded_attn._common.attention.config.BRIEF_PAIRS", draws.choice(0, torch.inf))
+    force_splits(draws.choice(1, 1, 2, 5))
+    inputs = make_inputs(batch, keys, heads, sizes, dtype, queries)
+    options = {
+        "causal": draws.choice(False, True),
+        "window": (draws.form(None, draws.integer(0, keys)), draws.choice(None, draws.integer(0, queries))),
+        "softcap": draws.form(None, 2.0),
+        "sinks": draws.form(None, 2 * torch.randn(heads[0], device=device)),
+        "dropout_p": draws.form(0.0, 0.2),
+    }
+    if packed:
+        count, inputs = draws.integer(2, 8), [x[0] for x in inputs]
+        for name, length in (("cu_seqlens_q", queries), ("cu_seqlens_k", keys)):
+            options[name] = torch.tensor(sorted(draws.integer(0, length) for _ in range(count)), device=device)
+    else:
+        shape = [draws.choice(size, size, 1) for size in (batch, heads[0], queries, keys)]
+        bias = torch.randn(shape, device=device)
+        options["bias"] = draws.form(None, bias.to(dtype), bias > -1)
+        for name, length in (("key_mask", keys), ("query_mask", queries)):
+            options[name] = draws.form(None, random_mask(draws, device, batch, length))
+    if segmented:
+        runs = (torch.rand(batch, keys, device=device) < draws.choice(2, 20) / keys).cumsum(1)
+        options["segment_ids"] = runs % draws.choice(3, keys)
+    check_options(inputs, torch.finfo(dtype).eps / 16 + 1e-6, **options)

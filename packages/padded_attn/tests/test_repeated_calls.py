@@ -10,7 +10,7 @@ from kernel_shared.repeated_calls import assert_every_parameter_counts
 from kernel_shared.testing import assert_same_bits, output_and_grads, recorded_preparations
 from padded_attn import padded_attention, reference
 from padded_attn._attention.call import attend
-from padded_attn._attention.ops import Options
+from padded_attn._attention.inputs import Inputs, Options
 
 
 @pytest.mark.parametrize("training", [False, True])
@@ -69,7 +69,7 @@ def test_a_graph_that_is_kept_gives_its_gradients_again(make_inputs, make_mask):
 @pytest.mark.parametrize("wrap", [lambda function: function, testing.compiled])
 def test_heads_first_is_a_transpose_even_where_the_shapes_agree(make_inputs, wrap):
     inputs = make_inputs(keys=4, heads=(4, 4))
-    function = wrap(lambda options, *x: attend(*x, None, None, options)[0])
+    function = wrap(lambda options, *x: attend(Inputs(*x), options)[0])
     for heads_first in (False, True):
         actual = output_and_grads(partial(function, Options(True, 0.1, heads_first=heads_first)), inputs, inputs[0])
         axis = 1 + heads_first

@@ -10,7 +10,7 @@ from kernel_shared.compile_only import GPUS
 from kernel_shared.testing import assert_same_bits, output_and_grads
 from padded_attn import padded_attention, reference
 from padded_attn._attention import launch, tuning
-from padded_attn._attention.ops import Options
+from padded_attn._attention.inputs import Options
 from padded_attn._common.recorder import Recorder
 
 

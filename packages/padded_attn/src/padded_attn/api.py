@@ -1,11 +1,12 @@
-"""The public function."""
+"""The public functions."""
 
 from typing import Literal, overload
 
 from torch import Tensor
 
 from ._attention.call import attend
-from ._attention.ops import Options
+from ._attention.checks import packed_inputs, split_window
+from ._attention.inputs import Inputs, Options
 from ._common.dispatch import Backend
 
 
@@ -19,6 +20,12 @@ def padded_attention(
     query_mask: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    segment_ids: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: Literal[False] = False,
     backend: Backend = None,
 ) -> Tensor: ...
@@ -34,6 +41,12 @@ def padded_attention(
     query_mask: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    segment_ids: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: Literal[True],
     backend: Backend = None,
 ) -> tuple[Tensor, Tensor]: ...
@@ -48,6 +61,12 @@ def padded_attention(
     query_mask: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    segment_ids: Tensor | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    bias: Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: bool = False,
     backend: Backend = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -61,13 +80,98 @@ def padded_attention(
         query_mask: `[B, Sq]`, likewise. In self-attention, pass the same mask as both.
         causal: Query i sees only the keys up to `i + Sk - Sq`, which aligns the last query with the last key.
         scale: Defaults to `K ** -0.5`.
+        window: `(left, right)`. Query i stands at `p = i + Sk - Sq`, and sees only the keys from `p - left` to
+            `p + right`. `None` on a side is no limit. Padding counts in these distances.
+        segment_ids: `[B, S]` of any integers, with Sq == Sk. A token sees only those with an equal id. It is fastest
+            if equal ids lie together.
+        softcap: With a cap c, the logit is `c * tanh(scale * q.k / c)`, before the bias.
+        sinks: `[HQ]`. One more logit in each query's softmax and log-sum-exp, with a value of zero.
+        bias: Broadcasts to `[B, HQ, Sq, Sk]`, and is added to the logits. `-inf` hides a key from a query, and so
+            does the least finite bf16 or float32. A bool one is a mask, true for visible.
+        dropout_p: The share of the weights to drop. The rest are rescaled. It follows `torch.manual_seed`.
         return_lse: Also return the log-sum-exp of each query's logits, float32 `[B, Sq, HQ]`.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
 
     Returns:
-        `[B, Sq, HQ, V]` in q's dtype. A hidden query, or one that sees no key, gives zeros and a log-sum-exp of
-        `-inf`. Hidden tokens have no effect even if they hold NaN, and get zero gradients. Gradients flow from both
-        results to q, k and v.
+        `[B, Sq, HQ, V]` in q's dtype. A hidden query, or one that sees no key and has no sink, gives zeros and a
+        log-sum-exp of `-inf`. Tokens that the two masks hide have no effect even if they hold NaN, and get zero
+        gradients. Gradients flow from both results to q, k, v, `sinks` and `bias`.
     """
-    results = attend(q, k, v, key_mask, query_mask, Options(causal, scale, return_lse, backend))
+    options = Options(causal, scale, return_lse, backend, False, *split_window(window), softcap, dropout_p)
+    results = attend(Inputs(q, k, v, key_mask, query_mask, sinks, bias, segment_ids), options)
+    return results if return_lse else results[0]
+
+
+@overload
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: Literal[False] = False,
+    backend: Backend = None,
+) -> Tensor: ...
+
+
+@overload
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: Literal[True],
+    backend: Backend = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def packed_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor | None = None,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    backend: Backend = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Attention within each of several sequences that lie end to end.
+
+    Args:
+        q: `[Tq, HQ, K]`.
+        k: `[Tk, H, K]`.
+        v: `[Tk, H, V]`.
+        cu_seqlens_q: int32 or int64 `[sequences + 1]`, never decreasing. Sequence s has the queries from entry s up
+            to entry s + 1, and may be empty.
+        cu_seqlens_k: Likewise for the keys. Defaults to `cu_seqlens_q`.
+
+    The other arguments are those of `padded_attention`. For `causal` and `window`, each sequence's last query stands at
+    its last key.
+
+    Returns:
+        `[Tq, HQ, V]`, and with `return_lse` also float32 `[Tq, HQ]`. Tokens outside every sequence are hidden.
+    """
+    options = Options(causal, scale, return_lse, backend, False, *split_window(window), softcap, dropout_p)
+    results = attend(packed_inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, sinks), options)
     return results if return_lse else results[0]

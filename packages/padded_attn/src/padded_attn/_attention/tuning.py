@@ -102,6 +102,8 @@ def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     shorter = min(problem.queries, problem.keys)
     if (
         (problem.group == 1 or not problem.causal)  # A whole group's longest job would end the launch alone.
+        # Jobs take turns by a count that knows only the causal limit, and further steps would not fit the registers.
+        and not (problem.window or problem.segmented or problem.has_steps_for_pairs)
         and problem.width in FUSED_BACKWARD
         and (problem.key_size > 64) == (problem.width > 64)
         and shorter * problem.visible_share >= SHORTEST_FUSED
@@ -109,3 +111,7 @@ def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     ):
         pipelined = FUSED_BACKWARD
     return select_row(problem, pipelined, HOPPER_BACKWARD_DKDV, HOPPER_FLOAT32_BACKWARD_DKDV)
+
+
+def select_grad_bias(problem: Problem) -> Tiles:
+    return (FLOAT32 if problem.dtype == torch.float32 else PORTABLE)[problem.width]

@@ -24,6 +24,10 @@ class DeviceInfo(NamedTuple):
         return self.vendor != "nvidia" or self.capability >= (8, 0)
 
     @property
+    def has_tanh(self) -> bool:
+        return self.vendor == "nvidia" and self.capability >= (7, 5)
+
+    @property
     def has_fp8(self) -> bool:
         """Whether Triton has the type `float8_e4m3fn` here."""
         return self.capability >= {"nvidia": (8, 9), "amd": (9, 4), "cpu": (0, 0)}[self.vendor]

@@ -37,6 +37,17 @@ class Problem(NamedTuple):
     causal: bool
     has_wide_rows: bool
     """Whether features are contiguous, and more than 32. A tile's rows in shared memory then have 128 bytes or more."""
+    window: int | None = None
+    """How many keys a query can see, if the call limits how far back it looks."""
+    segmented: bool = False
+    softcap: bool = False
+    bias: bool = False
+    dropout: bool = False
+
+    @property
+    def has_steps_for_pairs(self) -> bool:
+        """Whether each logit takes further steps, which need registers."""
+        return self.softcap or self.bias or self.dropout
 
     @property
     def width(self) -> int:
@@ -50,8 +61,9 @@ class Problem(NamedTuple):
 
     @property
     def visible_share(self) -> float:
-        """Of all pairs of a query and a key, going by the causal limit alone."""
-        return 1 - min(self.queries / self.keys, 1) / 2 if self.causal else 1
+        """Of all pairs of a query and a key, going by the causal limit and the window alone."""
+        share = 1 - min(self.queries / self.keys, 1) / 2 if self.causal else 1
+        return share if self.window is None else min(share, self.window / self.keys)
 
     @property
     def is_brief(self) -> bool:
@@ -123,6 +135,9 @@ class Config(NamedTuple):
     resident_bias: bool = False
     streamed_bias: bool = False
     """Whether the loader gives a BIAS for each token of that side. See `sm90/jobs.py`."""
+    labels: bool = False
+    indices: bool = False
+    """Whether it gives a LABEL, and a START."""
 
 
 def gives_dq(row: Tiles | Pipeline) -> bool:

@@ -43,4 +43,4 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> None:
 
 
 def resolve_scale(scale: float | None, q: Tensor) -> float:
-    return q.shape[3] ** -0.5 if scale is None else scale
+    return q.shape[-1] ** -0.5 if scale is None else scale

@@ -36,11 +36,12 @@ def count_splits(name: KernelName, problem: Problem, row: Tiles | Pipeline, jobs
     """
     keys_resident = name == "backward_dkdv"
     tokens, heads = (problem.queries, problem.group) if keys_resident else (problem.keys, 1)
-    step = block_sizes(row, keys_resident)[1]
-    tiles = ceil_div(tokens, step)
+    block, step = block_sizes(row, keys_resident)
+    reach = tokens if problem.window is None else min(tokens, problem.window + block)
+    tiles = ceil_div(reach, step)
     multiprocessors = problem.device.multiprocessors
     at_once = multiprocessors * (row.programs if isinstance(row, Pipeline) else max(8 // row.warps, 1))
-    mean_share = problem.visible_share * (RAGGED_SHARE if masked else 1)
+    mean_share = min(problem.visible_share * (tokens / reach), 1) * (RAGGED_SHARE if masked else 1)
 
     def cost(splits: int) -> float:
         of_heads = min(splits, heads)

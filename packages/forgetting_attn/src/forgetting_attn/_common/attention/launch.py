@@ -72,6 +72,7 @@ def launch_attention(
     blocks = (block_streamed, block_resident) if keys_resident else (block_resident, block_streamed)
     config = make_config(problem, *blocks, *resident, *streamed, *others)
     optimistic = row.optimistic and name == "forward" and problem.dtype == torch.bfloat16
+    optimistic &= not problem.bias  # A row's first tiles say nothing of how its bias goes on.
     splits = arguments.get("splits", 1)
     # Jobs in rotation come out even only if they are sorted by length throughout.
     in_rotation = isinstance(row, Pipeline) and schedule.order == IN_ROTATION.value
@@ -114,6 +115,8 @@ def launch_attention(
         # The backward pass gives each query minus its log-sum-exp as a bias.
         resident_bias=gated or name == "backward_dq",
         streamed_bias=gated or keys_resident,
+        labels=problem.segmented,
+        indices=problem.bias or problem.dropout,
     )
     launches = [(config, schedule)]
     if keys_resident:

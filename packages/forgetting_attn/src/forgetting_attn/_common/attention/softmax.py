@@ -10,6 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .logits import LOG2_E
+from .pairs import Dropout, Pairs, drop
+
 # Where a running maximum starts: below any logit, but finite, so that a row with nothing in a tile gives no NaN.
 NO_LOGIT = tl.constexpr(-3e38)
 # A row sum within this factor of 1 leaves 2^47 of float32's range on either side for the values.
@@ -39,6 +42,14 @@ def start_softmax(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> SoftmaxState:
 
 
 @triton.jit
+def start_from_sinks(sinks: tl.tensor, heads: tl.tensor, split: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The maximum and the sum of a row that has seen only its head's sink. That belongs to its first split."""
+    logits = tl.load(sinks + heads).to(tl.float32) * LOG2_E
+    absent = (logits < NO_LOGIT) | (split != 0)
+    return tl.where(absent, NO_LOGIT, logits), tl.where(absent, 0.0, 1.0)
+
+
+@triton.jit
 def advance_softmax(
     row_max: tl.tensor, logits: tl.tensor, row_bias: tl.tensor | None = None
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -57,11 +68,18 @@ def advance_softmax(
 
 @triton.jit
 def add_tile(
-    state: SoftmaxState, logits: tl.tensor, values: tl.tensor, CONFIG: tl.constexpr, row_bias: tl.tensor | None = None
+    state: SoftmaxState,
+    logits: tl.tensor,
+    values: tl.tensor,
+    CONFIG: tl.constexpr,
+    row_bias: tl.tensor | None = None,
+    dropout: Dropout | None = None,
+    pairs: Pairs | None = None,
 ) -> SoftmaxState:
     """One step of a portable kernel."""
     weights, rescale, row_max = advance_softmax(state.row_max, logits, row_bias)
-    out = tl.dot(weights.to(values.dtype), values, state.out * rescale[:, None], input_precision=CONFIG.precision)
+    kept = weights if dropout is None else drop(weights, dropout, pairs)
+    out = tl.dot(kept.to(values.dtype), values, state.out * rescale[:, None], input_precision=CONFIG.precision)
     return SoftmaxState(out, row_max, state.row_sum * rescale + tl.sum(weights, 1))
 
 

@@ -9,23 +9,53 @@ import triton
 import triton.language as tl
 
 from ..._common.attention.early_start import await_earlier_kernels
-from ..._common.attention.logits import LogitOptions, form_logits
-from ..._common.attention.matmuls import add_to_dk_and_dv, row_products
+from ..._common.attention.logits import LogitOptions, logits_gradient, pair_logits, through_dropout, through_softcap
+from ..._common.attention.matmuls import add_product, row_products
+from ..._common.attention.pairs import Pairs, drop, load_bias, rescale_kept
 from ..._common.attention.schedule import assign_work
 from ..._common.attention.splits import locate_split, share_of_group, store_entries
 from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
+from .pattern import Pattern, real_keys, sees
 from .row_data import BIAS, DELTA, PADDING, row_field
-from .tile_lists import Mask, is_real
+from .tile_lists import Mask
 from .walk import (
     SCANNED_TOKENS,
     UNSPECIALIZED,
-    is_in_order,
     masked_tile,
     share_of_walk,
     survey_mask,
     walk_queries,
     whole_tile,
 )
+
+
+@triton.jit
+def _add_queries(
+    sums: tl.tuple,
+    keys: tl.tensor,
+    values: tl.tensor,
+    queries: tl.tensor,
+    grads: tl.tensor,
+    bias: tl.tensor,
+    delta: tl.tensor,
+    pairs: Pairs,
+    pattern: Pattern,
+    options: LogitOptions,
+    MASKED: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Adds one tile to dk and dv."""
+    scores = row_products(keys, queries, CONFIG)
+    weights = tl.exp2(pair_logits(scores, options, load_bias(options.bias, pairs), bias[None, :]))
+    if MASKED:
+        visible = sees(pattern, pairs)
+        if options.bias is not None:  # That of a hidden query may be NaN.
+            visible &= bias[None, :] != float("-inf")
+        weights = tl.where(visible, weights, 0.0)
+    value_sum = add_product(sums[1], drop(weights, options.dropout, pairs), grads, CONFIG)
+    grad_weights = through_dropout(row_products(values, grads, CONFIG), options, pairs)
+    grad_logits = logits_gradient(through_softcap(weights, scores, options), grad_weights, delta[None, :])
+    return add_product(sums[0], grad_logits, queries, CONFIG), value_sum
 
 
 # A group of 1 is worth a kernel without the outer loop.
@@ -53,11 +83,15 @@ def backward_dkdv_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     causal_offset: tl.tensor,
+    window: tl.tensor | None,
+    query_segments: tl.tensor | None,
+    key_segments: tl.tensor | None,
     wave: tl.tensor,
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
     await_earlier_kernels()
+    pattern = Pattern(queries, keys, causal_offset, window, query_segments, key_segments)
     STEP: tl.constexpr = CONFIG.block_queries
     tl.static_assert(PADDING % STEP == 0, "a tile's row data is read without a mask")
     work, split = tl.program_id(0) // splits, tl.program_id(0) % splits
@@ -65,16 +99,19 @@ def backward_dkdv_kernel(
     batch, key_head = batch_key_head // (heads // group), batch_key_head % (heads // group)
     start = tile * CONFIG.block_keys
     columns = start + tl.arange(0, CONFIG.block_keys)
-    real = is_real(key_mask, batch, columns, keys)
+    real = real_keys(pattern, key_mask, batch, columns)
     key_tile = load_rows(head_of(k, batch, key_head, 0, CONFIG), start, real, CONFIG.key_size, CONFIG.key_width)
     values = load_rows(head_of(v, batch, key_head, 0, CONFIG), start, real, CONFIG.value_size, CONFIG.value_width)
     survey = survey_mask(query_mask, listed, batch, queries, tl.arange(0, SCANNED_TOKENS), STEP)
     wanted = True if key_mask is None else tl.max(real.to(tl.int32)) != 0
     first_member, members, share, shares = share_of_group(group, split, splits)
-    walk = share_of_walk(walk_queries(query_lists, survey, start, wanted, causal_offset, CONFIG), share, shares)
+    walk = share_of_walk(
+        walk_queries(query_lists, survey, pattern, columns, real, start, wanted, CONFIG), share, shares
+    )
 
     key_sum = tl.full([CONFIG.block_keys, CONFIG.key_width], 0, tl.float32)
     value_sum = tl.full([CONFIG.block_keys, CONFIG.value_width], 0, tl.float32)
+    sums = (key_sum, value_sum)
     for step in range(1 if group == 1 else members):
         member = first_member + step
         q_head = head_of(q, batch, key_head * group + member, 0, CONFIG)
@@ -90,9 +127,9 @@ def backward_dkdv_kernel(
             query_tile = load_whole_tile(q_head, first_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
             grads = load_whole_tile(grad_head, second_descriptor, position, STEP, CONFIG.value_size, CONFIG.value_width)
             bias, delta = tl.load(biases + rows), tl.load(deltas + rows)
-            weights = tl.exp2(form_logits(row_products(key_tile, query_tile, CONFIG), logit_options, bias[None, :]))
-            key_sum, value_sum, _ = add_to_dk_and_dv(
-                key_sum, value_sum, weights, values, query_tile, grads, delta, CONFIG
+            pairs = Pairs(batch, key_head * group + member, rows[None, :], columns[:, None])
+            sums = _add_queries(
+                sums, key_tile, values, query_tile, grads, bias, delta, pairs, pattern, logit_options, False, CONFIG
             )
 
         for index in tl.range(walk.masked_tiles, num_stages=1):
@@ -102,14 +139,13 @@ def backward_dkdv_kernel(
             live = bias != float("-inf")
             query_tile = load_rows(q_head, position, live, CONFIG.key_size, CONFIG.key_width)
             grads = load_rows(grad_head, position, live, CONFIG.value_size, CONFIG.value_width)
-            weights = tl.exp2(form_logits(row_products(key_tile, query_tile, CONFIG), logit_options, bias[None, :]))
-            weights = tl.where(is_in_order(rows[None, :], columns[:, None], causal_offset), weights, 0.0)
-            key_sum, value_sum, _ = add_to_dk_and_dv(
-                key_sum, value_sum, weights, values, query_tile, grads, delta, CONFIG
+            pairs = Pairs(batch, key_head * group + member, rows[None, :], columns[:, None])
+            sums = _add_queries(
+                sums, key_tile, values, query_tile, grads, bias, delta, pairs, pattern, logit_options, True, CONFIG
             )
 
-    key_sum = tl.where(real[:, None], key_sum * logit_options.scale, 0.0)
-    value_sum = tl.where(real[:, None], value_sum, 0.0)
+    key_sum = tl.where(real[:, None], sums[0] * logit_options.scale, 0.0)
+    value_sum = tl.where(real[:, None], rescale_kept(sums[1], logit_options.dropout), 0.0)
     if splits == 1:
         store_rows(head_of(dk, batch, key_head, 0, CONFIG), start, columns < keys, key_sum, CONFIG.key_size)
         store_rows(head_of(dv, batch, key_head, 0, CONFIG), start, columns < keys, value_sum, CONFIG.value_size)

@@ -17,8 +17,10 @@ from ..._common.attention.sm90.jobs import (
     DELTA,
     HIDDEN_KEY,
     HIDDEN_QUERY,
+    LABEL,
     POSITION,
     RESIDENT,
+    START,
     Job,
     loader_range,
     post_job,
@@ -39,8 +41,9 @@ from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.splits import locate_split, share_of_group
 from ..._common.attention.tiles import View
 from . import row_data as row_layout
+from .pattern import Pattern, key_labels, query_labels, query_positions, real_keys
 from .row_data import row_field
-from .tile_lists import Mask, is_real
+from .tile_lists import Mask
 from .walk import (
     UNSPECIALIZED,
     Sizes,
@@ -78,8 +81,8 @@ def _load_queries(
 ) -> None:
     STEP: gl.constexpr = CONFIG.block_streamed
     jobs, sizes = queues.jobs, sources.sizes
-    heads, group, causal_offset = sizes.heads, sizes.group, sizes.causal_offset
-    tiles, batch_key_heads = gl.cdiv(sizes.keys, RESIDENT), sizes.batch_heads // group
+    heads, group, pattern = sizes.heads, sizes.group, sizes.pattern
+    tiles, batch_key_heads = gl.cdiv(pattern.keys, RESIDENT), sizes.batch_heads // group
     job_count, key_count, count = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     total = batch_key_heads * tiles * sources.splits
     work = first_work(sources.schedule, total)
@@ -91,18 +94,20 @@ def _load_queries(
             tile = tiles - 1 - tile
         start = tile * RESIDENT
         columns = start + loader_range(RESIDENT)
-        real = is_real(sources.key_mask, batch, columns, sizes.keys)
+        real = real_keys(pattern, sources.key_mask, batch, columns)
         if CONFIG.with_dq:
-            of_keys = survey_mask(sources.key_mask, sources.listed, batch, sizes.keys, loader_range(32), RESIDENT)
+            of_keys = survey_mask(sources.key_mask, sources.listed, batch, pattern.keys, loader_range(32), RESIDENT)
             visited_so_far = count_visited_before(sources.key_lists, of_keys, tile + 1)
             wanted = visited_so_far > count_visited_before(sources.key_lists, of_keys, tile)
         else:
             wanted = gl.max(real.to(gl.int32), 0) != 0
-        survey = survey_mask(sources.query_mask, sources.listed, batch, sizes.queries, loader_range(256), STEP)
-        split = locate_split(work % sources.splits, sources.splits, batch, start, key_head, sizes.keys, heads // group)
+        survey = survey_mask(sources.query_mask, sources.listed, batch, pattern.queries, loader_range(256), STEP)
+        split = locate_split(
+            work % sources.splits, sources.splits, batch, start, key_head, pattern.keys, heads // group
+        )
         first_member, members, share, shares = share_of_group(group, split.number, split.count)
         first_head = key_head * group + first_member
-        walk = walk_queries(sources.query_lists, survey, start, wanted, causal_offset, CONFIG)
+        walk = walk_queries(sources.query_lists, survey, pattern, columns, real, start, wanted, CONFIG)
         walk = share_of_walk(walk, share, shares)
         steps, masked_steps = walk.masked_tiles + walk.whole_tiles, gl.maximum(walk.masked_tiles, 1)
         if steps > 0:
@@ -112,8 +117,10 @@ def _load_queries(
         for head in range(first_head, first_head + gl.where(steps > 0, members, 1)):
             wait_free(jobs.ring, job_count)
             put_token_data(jobs, job_count, POSITION, gl.where(real, columns, HIDDEN_KEY))
+            if CONFIG.labels:
+                put_token_data(jobs, job_count, LABEL, key_labels(pattern, batch, columns))
             job = Job(
-                steps, masked_steps, steps > 0, batch, head, start, 0, sizes.keys - start, 0, work, members, *split
+                steps, masked_steps, steps > 0, batch, head, start, 0, pattern.keys - start, 0, work, members, *split
             )
             post_job(jobs, job_count, job)
             job_count += 1
@@ -123,13 +130,17 @@ def _load_queries(
                 bias = gl.load(row_field(sources.row_data, batch_head, sources.row_length, row_layout.BIAS) + rows)
                 delta = gl.load(row_field(sources.row_data, batch_head, sources.row_length, row_layout.DELTA) + rows)
                 begin_tile(queues, count, streamed, batch, head, position)
-                positions = gl.where(bias != float("-inf"), rows + causal_offset, HIDDEN_QUERY)
-                put_token_data(queues.first, count, POSITION, gl.where(rows < sizes.queries, positions, ABSENT_QUERY))
+                positions = gl.where(bias != float("-inf"), query_positions(pattern, batch, rows), HIDDEN_QUERY)
+                put_token_data(queues.first, count, POSITION, gl.where(rows < pattern.queries, positions, ABSENT_QUERY))
                 put_token_data(queues.first, count, BIAS, bias)
                 put_token_data(queues.first, count, DELTA, delta)
+                if CONFIG.labels and index < masked_steps:
+                    put_token_data(queues.first, count, LABEL, query_labels(pattern, batch, rows))
+                if CONFIG.indices:
+                    put_token_data(queues.first, count, START, position + 0 * rows)
                 end_tile(queues, count, streamed, batch, head, position)
                 if CONFIG.with_dq:
-                    seen = count_seen_tiles(position + STEP - 1, causal_offset, tiles, RESIDENT)
+                    seen = count_seen_tiles(position + STEP - 1, pattern.causal_offset, tiles, RESIDENT)
                     earlier = count_visited_before(sources.key_lists, of_keys, seen) - visited_so_far
                     request_turn(dq, count, Turn(batch_head * (sources.row_length // STEP) + position // STEP, earlier))
                 count += 1
@@ -166,14 +177,19 @@ def backward_dkdv_kernel_sm90(
     queries: gl.tensor,
     keys: gl.tensor,
     causal_offset: gl.tensor,
+    window: gl.tensor | None,
+    query_segments: gl.tensor | None,
+    key_segments: gl.tensor | None,
     wave: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
-    sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
+    sizes = Sizes(
+        batch_heads, heads, group, Pattern(queries, keys, causal_offset, window, query_segments, key_segments)
+    )
     dq_sums = (dq_first_pieces, dq_second_pieces)
     dq = make_ordered_dq(dq_sums, dq_counters, k.dtype, CONFIG) if CONFIG.with_dq else None
-    operands = DkdvOperands(dk, dv, group, logit_options, None, None, entries, dq)
+    operands = DkdvOperands(dk, dv, group, logit_options, window, None, entries, dq)
     sources = _Sources(
         sizes, wave, splits, schedule, key_mask, query_mask, key_lists, query_lists, listed, row_data, row_length
     )

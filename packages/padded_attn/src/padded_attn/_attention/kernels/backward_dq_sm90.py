@@ -17,6 +17,7 @@ from ..._common.attention.sm90.queues import make_queues
 from ..._common.attention.tiles import View
 from . import row_data as row_layout
 from .key_loader_sm90 import Sources, load_keys
+from .pattern import Pattern
 from .row_data import row_field
 from .tile_lists import Mask
 from .walk import UNSPECIALIZED, Sizes
@@ -62,21 +63,27 @@ def backward_dq_kernel_sm90(
     queries: gl.tensor,
     keys: gl.tensor,
     causal_offset: gl.tensor,
+    window: gl.tensor | None,
+    query_segments: gl.tensor | None,
+    key_segments: gl.tensor | None,
     wave: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
-    sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
-    operands = DqOperands(out, dq, logit_options, None, _Destination(row_data, row_length, heads), entries)
+    sizes = Sizes(
+        batch_heads, heads, group, Pattern(queries, keys, causal_offset, window, query_segments, key_segments)
+    )
+    operands = DqOperands(out, dq, logit_options, window, _Destination(row_data, row_length, heads), entries)
     sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, None, lse, grad_lse)
     resident, streamed = (q, grad_out), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
+    SINKS: gl.constexpr = logit_options.sinks is not None
     await_earlier_kernels()
     gl.warp_specialize(
         [
             (backward_dq, (queues, operands, gl.constexpr(_save_row_data), 0, CONFIG)),
             (backward_dq, (queues, operands, gl.constexpr(_save_row_data), 1, CONFIG)),
-            (load_keys, (queues, sources, resident, streamed, CONFIG)),
+            (load_keys, (queues, sources, resident, streamed, SINKS, CONFIG)),
         ],
         [4, 1],
         [CONFIG.registers, CONFIG.loader_registers],

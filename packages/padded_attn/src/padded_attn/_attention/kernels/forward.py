@@ -9,17 +9,22 @@ import triton
 import triton.language as tl
 
 from ..._common.attention.early_start import await_earlier_kernels
-from ..._common.attention.logits import LOG2_E, LogitOptions, form_logits
+from ..._common.attention.logits import (
+    LOG2_E,
+    LogitOptions,
+    pair_logits,
+)
 from ..._common.attention.matmuls import row_products
+from ..._common.attention.pairs import Pairs, load_bias, rescale_kept
 from ..._common.attention.schedule import assign_work
-from ..._common.attention.softmax import SoftmaxState, add_tile, finish_rows, start_softmax
+from ..._common.attention.softmax import SoftmaxState, add_tile, finish_rows, start_from_sinks, start_softmax
 from ..._common.attention.splits import Partials, store_split
 from ..._common.attention.tiles import View, head_of, load_rows, load_whole_tile, store_rows
-from .tile_lists import Mask, is_real
+from .pattern import Pattern, real_keys, real_queries, sees
+from .tile_lists import Mask
 from .walk import (
     SCANNED_TOKENS,
     UNSPECIALIZED,
-    is_in_order,
     masked_tile,
     share_of_walk,
     survey_mask,
@@ -49,11 +54,15 @@ def forward_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     causal_offset: tl.tensor,
+    window: tl.tensor | None,
+    query_segments: tl.tensor | None,
+    key_segments: tl.tensor | None,
     wave: tl.tensor,
     logit_options: LogitOptions,
     CONFIG: tl.constexpr,
 ) -> None:
     await_earlier_kernels()
+    pattern = Pattern(queries, keys, causal_offset, window, query_segments, key_segments)
     STEP: tl.constexpr = CONFIG.block_keys
     split, key_heads = tl.program_id(0) % splits, heads // group
     tiles = tl.cdiv(queries.to(tl.int64) * group, CONFIG.block_queries).to(tl.int32)
@@ -63,16 +72,19 @@ def forward_kernel(
     first_token, first_member = (start // group).to(tl.int32), (start % group).to(tl.int32)
     rows = first_member + tl.arange(0, CONFIG.block_queries)
     tokens, row_heads = first_token + rows // group, key_head * group + rows % group
-    real = is_real(query_mask, batch, tokens, queries)
+    real = real_queries(pattern, query_mask, batch, tokens)
     query_tile = load_rows(head_of(q, batch, row_heads, tokens, CONFIG), None, real, CONFIG.key_size, CONFIG.key_width)
     survey = survey_mask(key_mask, listed, batch, keys, tl.arange(0, SCANNED_TOKENS), STEP)
     last_token = tl.minimum(first_token + (first_member + CONFIG.block_queries - 1) // group, queries - 1)
     wanted = True if query_mask is None else tl.max(real.to(tl.int32)) != 0
-    walk = walk_keys(key_lists, survey, first_token, last_token, wanted, causal_offset, CONFIG)
+    walk = walk_keys(key_lists, survey, pattern, tokens, real, first_token, last_token, wanted, CONFIG)
     walk = share_of_walk(walk, split, splits)
     k_head, v_head = head_of(k, batch, key_head, 0, CONFIG), head_of(v, batch, key_head, 0, CONFIG)
 
+    bias, dropout = logit_options.bias, logit_options.dropout
     state = start_softmax(CONFIG.block_queries, CONFIG.value_width)
+    if logit_options.sinks is not None:
+        state = SoftmaxState(state.out, *start_from_sinks(logit_options.sinks, row_heads, split))
     # Each tile's number is read a step early. Otherwise Triton would spend half of the pipeline's depth on it.
     number = whole_tile(key_lists, walk, 0)
     for index in range(walk.whole_tiles):
@@ -80,18 +92,22 @@ def forward_kernel(
         number = whole_tile(key_lists, walk, index + 1)
         key_tile = load_whole_tile(k_head, first_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
         values = load_whole_tile(v_head, second_descriptor, position, STEP, CONFIG.value_size, CONFIG.value_width)
-        state = add_tile(state, form_logits(row_products(query_tile, key_tile, CONFIG), logit_options), values, CONFIG)
+        pairs = Pairs(batch, row_heads[:, None], tokens[:, None], position + tl.arange(0, STEP)[None, :])
+        logits = pair_logits(row_products(query_tile, key_tile, CONFIG), logit_options, load_bias(bias, pairs))
+        state = add_tile(state, logits, values, CONFIG, None, dropout, pairs)
 
     for index in tl.range(walk.masked_tiles, num_stages=1):
         position = masked_tile(key_lists, walk, index) * STEP
         columns = position + tl.arange(0, STEP)
-        real_keys = is_real(key_mask, batch, columns, keys)
-        key_tile = load_rows(k_head, position, real_keys, CONFIG.key_size, CONFIG.key_width)
-        values = load_rows(v_head, position, real_keys, CONFIG.value_size, CONFIG.value_width)
-        logits = form_logits(row_products(query_tile, key_tile, CONFIG), logit_options)
-        visible = real_keys[None, :] & is_in_order(tokens[:, None], columns[None, :], causal_offset)
-        state = add_tile(state, tl.where(visible, logits, float("-inf")), values, CONFIG)
+        present = real_keys(pattern, key_mask, batch, columns)
+        key_tile = load_rows(k_head, position, present, CONFIG.key_size, CONFIG.key_width)
+        values = load_rows(v_head, position, present, CONFIG.value_size, CONFIG.value_width)
+        pairs = Pairs(batch, row_heads[:, None], tokens[:, None], columns[None, :])
+        logits = pair_logits(row_products(query_tile, key_tile, CONFIG), logit_options, load_bias(bias, pairs))
+        logits = tl.where(present[None, :] & sees(pattern, pairs), logits, float("-inf"))
+        state = add_tile(state, logits, values, CONFIG, None, dropout, pairs)
 
+    state = SoftmaxState(rescale_kept(state.out, dropout), state.row_max, state.row_sum)
     offsets, exists = (batch.to(tl.int64) * queries + tokens) * heads + row_heads, tokens < queries
     if splits == 1:
         finished = finish_rows(state.row_max, state.row_sum, real)

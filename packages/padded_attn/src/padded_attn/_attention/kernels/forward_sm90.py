@@ -18,6 +18,7 @@ from ..._common.attention.softmax import FinishedRows
 from ..._common.attention.splits import Partials
 from ..._common.attention.tiles import View
 from .key_loader_sm90 import Sources, load_keys
+from .pattern import Pattern
 from .tile_lists import Mask
 from .walk import UNSPECIALIZED, Sizes
 
@@ -55,21 +56,27 @@ def forward_kernel_sm90(
     queries: gl.tensor,
     keys: gl.tensor,
     causal_offset: gl.tensor,
+    window: gl.tensor | None,
+    query_segments: gl.tensor | None,
+    key_segments: gl.tensor | None,
     wave: gl.tensor,
     logit_options: LogitOptions,
     CONFIG: gl.constexpr,
 ) -> None:
-    sizes = Sizes(batch_heads, heads, group, queries, keys, causal_offset)
-    operands = ForwardOperands(out, schedule, logit_options, None, _Destination(lse, queries, heads), partials)
+    sizes = Sizes(
+        batch_heads, heads, group, Pattern(queries, keys, causal_offset, window, query_segments, key_segments)
+    )
+    operands = ForwardOperands(out, schedule, logit_options, window, _Destination(lse, queries, heads), partials)
     sources = Sources(sizes, wave, splits, schedule, key_mask, key_lists, listed, query_mask, None, None)
     resident, streamed = (q,), (k, v)
     queues = make_queues(resident, streamed, CONFIG)
+    SINKS: gl.constexpr = logit_options.sinks is not None
     await_earlier_kernels()
     gl.warp_specialize(
         [
             (forward, (queues, operands, gl.constexpr(_save_lse), 0, CONFIG)),
             (forward, (queues, operands, gl.constexpr(_save_lse), 1, CONFIG)),
-            (load_keys, (queues, sources, resident, streamed, CONFIG)),
+            (load_keys, (queues, sources, resident, streamed, SINKS, CONFIG)),
         ],
         [4, 1],
         [CONFIG.registers, CONFIG.loader_registers],

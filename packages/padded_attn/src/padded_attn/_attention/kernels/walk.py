@@ -1,4 +1,4 @@
-"""Tells a program which tiles of the other side to visit, from the causal limit and that side's mask.
+"""Tells a program which tiles of the other side to visit, from the pattern and that side's mask.
 
 A mask's tiles come from its lists, if they were made. A brief call saves that launch, and each program finds the first
 and the last real token for itself. The tiles between are whole if there is no hole, and otherwise count as mixed.
@@ -10,9 +10,21 @@ import triton
 import triton.language as tl
 
 from ..._common.attention.splits import share_of
+from .pattern import Pattern, Reach, reach_of_keys, reach_of_queries
 from .tile_lists import MIXED, MIXED_BEFORE, WHOLE, WHOLE_BEFORE, Mask, is_real, list_field
 
-UNSPECIALIZED = ["batch_heads", "heads", "group", "queries", "keys", "causal_offset", "wave", "splits", "listed"]
+UNSPECIALIZED = [
+    "batch_heads",
+    "heads",
+    "group",
+    "queries",
+    "keys",
+    "causal_offset",
+    "window",
+    "wave",
+    "splits",
+    "listed",
+]
 """Triton would compile anew when one became 1 or a multiple of 16. In a tuple that could not be prevented."""
 
 SCANNED_TOKENS = tl.constexpr(1024)
@@ -23,10 +35,7 @@ class Sizes(NamedTuple):
     batch_heads: tl.tensor
     heads: tl.tensor
     group: tl.tensor
-    queries: tl.tensor
-    keys: tl.tensor
-    causal_offset: tl.tensor
-    """Query i sees the keys up to i + causal_offset."""
+    pattern: Pattern
 
 
 class Survey(NamedTuple):
@@ -44,7 +53,7 @@ class Survey(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """Stretches of the whole and the mixed tiles, and the *edge* tiles that the causal limit cuts."""
+    """Stretches of the whole and the mixed tiles, and the *edge* tiles that the pattern cuts."""
 
     survey: Survey
     first_whole: tl.tensor
@@ -54,12 +63,9 @@ class Walk(NamedTuple):
     edge_tiles: tl.tensor
     masked_tiles: tl.tensor
     """The edge tiles and the mixed ones."""
-
-
-@triton.jit
-def is_in_order(queries: tl.tensor, keys: tl.tensor, causal_offset: tl.tensor) -> tl.tensor:
-    """Whether the causal limit lets each query see each key. The two broadcast."""
-    return keys <= queries + causal_offset
+    first_skipped: tl.tensor
+    skipped: tl.tensor
+    """If the pattern cuts at both ends, the uncut tiles lie in the midst of the edge tiles, which skip them."""
 
 
 @triton.jit
@@ -119,14 +125,31 @@ def _walk(
     first_edge: tl.tensor,
     edge_stop: tl.tensor,
     wanted: tl.tensor,
+    BOTH_ENDS: tl.constexpr,
 ) -> Walk:
     first_whole, first_mixed = _count_before(lists, survey, first_uncut)
     whole_stop, mixed_stop = _count_before(lists, survey, uncut_stop)
     first_edge = _clamp(first_edge, survey.first, survey.stop)
     edge_tiles = _clamp(edge_stop, survey.first, survey.stop) - first_edge
+    first_skipped, skipped = 0, 0
+    if BOTH_ENDS:
+        first_skipped = _clamp(first_uncut, survey.first, survey.stop)
+        skipped = _clamp(uncut_stop, survey.first, survey.stop) - first_skipped
+        edge_tiles -= skipped
     whole_tiles = tl.where(wanted, whole_stop - first_whole, 0)
     masked_tiles = tl.where(wanted, edge_tiles + mixed_stop - first_mixed, 0)
-    return Walk(survey, first_whole, whole_tiles, first_mixed, first_edge, edge_tiles, masked_tiles)
+    return Walk(
+        survey, first_whole, whole_tiles, first_mixed, first_edge, edge_tiles, masked_tiles, first_skipped, skipped
+    )
+
+
+@triton.jit
+def _walk_reach(lists: tl.tensor | None, survey: Survey, reach: Reach, TILE: tl.constexpr) -> Walk:
+    first = reach.first // TILE
+    stop = tl.maximum(tl.cdiv(reach.stop, TILE), first)
+    first_uncut = _clamp(tl.cdiv(reach.first_common, TILE), first, stop)
+    uncut_stop = _clamp(reach.common_stop // TILE, first_uncut, stop)
+    return _walk(lists, survey, first_uncut, uncut_stop, first, stop, reach.first < reach.stop, True)
 
 
 @triton.jit
@@ -141,32 +164,44 @@ def count_seen_tiles(
 def walk_keys(
     lists: tl.tensor | None,
     survey: Survey,
+    pattern: Pattern,
+    queries: tl.tensor,
+    real: tl.tensor,
     first_query: tl.tensor,
     last_query: tl.tensor,
     wanted: tl.tensor,
-    causal_offset: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> Walk:
-    """The key tiles of a tile of queries, or none unless it is `wanted`."""
-    uncut = tl.minimum(tl.maximum(first_query + causal_offset + 1, 0) // CONFIG.block_keys, survey.tiles)
-    seen = count_seen_tiles(last_query, causal_offset, survey.tiles, CONFIG.block_keys)
-    return _walk(lists, survey, uncut * 0, uncut, uncut, seen, wanted)
+    """The key tiles of a tile of `queries`, or none unless it is `wanted`, as it must be if any is `real`."""
+    if pattern.window is None and pattern.key_segments is None:  # The tile's ends then say all, with no reduction.
+        uncut = tl.minimum(tl.maximum(first_query + pattern.causal_offset + 1, 0) // CONFIG.block_keys, survey.tiles)
+        seen = count_seen_tiles(last_query, pattern.causal_offset, survey.tiles, CONFIG.block_keys)
+        walk = _walk(lists, survey, uncut * 0, uncut, uncut, seen, wanted, False)
+    else:
+        walk = _walk_reach(lists, survey, reach_of_queries(pattern, survey.batch, queries, real), CONFIG.block_keys)
+    return walk
 
 
 @triton.jit
 def walk_queries(
     lists: tl.tensor | None,
     survey: Survey,
+    pattern: Pattern,
+    keys: tl.tensor,
+    real: tl.tensor,
     start: tl.tensor,
     wanted: tl.tensor,
-    causal_offset: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> Walk:
-    """The query tiles of the key tile at `start`."""
-    seeing = tl.minimum(tl.maximum(start - causal_offset, 0) // CONFIG.block_queries, survey.tiles)
-    uncut = tl.cdiv(tl.maximum(start - causal_offset + CONFIG.block_keys - 1, 0), CONFIG.block_queries)
-    uncut = tl.minimum(uncut, survey.tiles)
-    return _walk(lists, survey, uncut, survey.tiles, seeing, uncut, wanted)
+    """Likewise the query tiles of the tile of `keys`, which begins at `start`."""
+    if pattern.window is None and pattern.key_segments is None:
+        seeing = tl.minimum(tl.maximum(start - pattern.causal_offset, 0) // CONFIG.block_queries, survey.tiles)
+        uncut = tl.cdiv(tl.maximum(start - pattern.causal_offset + CONFIG.block_keys - 1, 0), CONFIG.block_queries)
+        uncut = tl.minimum(uncut, survey.tiles)
+        walk = _walk(lists, survey, uncut, survey.tiles, seeing, uncut, wanted, False)
+    else:
+        walk = _walk_reach(lists, survey, reach_of_keys(pattern, survey.batch, keys, real), CONFIG.block_queries)
+    return walk
 
 
 @triton.jit
@@ -184,6 +219,8 @@ def share_of_walk(walk: Walk, split: tl.tensor, splits: tl.tensor) -> Walk:
         walk.first_edge + passed_edge,
         walk.edge_tiles - passed_edge,
         masked_tiles,
+        walk.first_skipped,
+        walk.skipped,
     )
 
 
@@ -200,7 +237,9 @@ def masked_tile(lists: tl.tensor | None, walk: Walk, index: tl.tensor) -> tl.ten
     survey, mixed = walk.survey, walk.first_mixed + tl.maximum(index - walk.edge_tiles, 0)
     tile = survey.first + mixed
     tile += tl.where(tile < survey.first_whole, 0, survey.whole_stop - survey.first_whole)
-    return tl.where(index < walk.edge_tiles, walk.first_edge + index, _from_list(lists, survey, MIXED, mixed, tile))
+    edge = walk.first_edge + index
+    edge += tl.where(edge < walk.first_skipped, 0, walk.skipped)
+    return tl.where(index < walk.edge_tiles, edge, _from_list(lists, survey, MIXED, mixed, tile))
 
 
 @triton.jit

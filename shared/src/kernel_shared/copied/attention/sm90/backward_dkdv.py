@@ -10,7 +10,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from ..logits import LogitOptions, logits_gradient
+from ..logits import LogitOptions, logits_gradient, through_dropout, through_softcap
+from ..pairs import drop, load_bias, rescale_kept
 from ..tiles import View, head_of
 from .jobs import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, Job, read_job
 from .ordered_dq import OrderedDq, hand_over_piece, share_grad_logits, start_piece
@@ -24,6 +25,7 @@ from .warpgroup import (
     await_scores,
     has_hidden,
     is_visible,
+    locate_pairs,
     masked_tiles,
     no_partial_sums,
     own_positions,
@@ -75,6 +77,7 @@ def _step(
     held: _Keys,
     queues: Queues,
     operands: DkdvOperands,
+    job: Job,
     job_count: gl.tensor,
     count: gl.tensor,
     MASKED: gl.constexpr,
@@ -91,26 +94,31 @@ def _step(
     if CONFIG.with_dk:
         pending_grads = start_product(held.v, grad_outs, count, CONFIG)
 
+    options, pairs = operands.logit_options, locate_pairs(job, tile, True, GROUP, CONFIG)
+    pair_bias = load_bias(options.bias, pairs)
     scores, column_bias = await_scores(pending_scores, 0 if held.v is None else len(held.v.parts), tile, CONFIG)
     row_bias = held.bias if CONFIG.resident_bias else None
-    logits = tile_logits(scores, operands.logit_options, row_bias, column_bias, tile, MASKED, GROUP, CONFIG)
+    logits = tile_logits(scores, options, row_bias, column_bias, pair_bias, tile, MASKED, GROUP, CONFIG)
     if MASKED:
         logits = gl.where(is_visible(tile, operands.window, True, GROUP, CONFIG), logits, float("-inf"))
     weights = gl.exp2(logits)
 
     key_sums, for_dv, for_dk = sums.grad_logits, None, None
+    if options.softcap is not None and CONFIG.with_dv:  # Otherwise later, when the registers of dP are free.
+        for_dv = as_operand(drop(weights, options.dropout, pairs), grad_outs.buffers.dtype, sums.dv[0])
     if CONFIG.with_dk:
+        weights = through_softcap(weights, scores, options)
         if CONFIG.block_streamed <= 64:  # As in `await_scores`.
             delta = streamed_data(queries, count, DELTA)
         pin_next_wait(grad_outs, count)
         grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
         if CONFIG.block_streamed > 64:
             delta = streamed_data(queries, count, DELTA)
-        grad_logits = logits_gradient(weights, grad_weights, delta[None, :])
+        grad_logits = logits_gradient(weights, through_dropout(grad_weights, options, pairs), delta[None, :])
         key_sums += partial_sums(grad_logits)
         for_dk = as_operand(grad_logits, grad_outs.buffers.dtype, sums.dk[0])
-    if CONFIG.with_dv:
-        for_dv = as_operand(weights, grad_outs.buffers.dtype, sums.dv[0])
+    if options.softcap is None and CONFIG.with_dv:
+        for_dv = as_operand(drop(weights, options.dropout, pairs), grad_outs.buffers.dtype, sums.dv[0])
     if CONFIG.with_dq:
         share_grad_logits(operands.dq, count, for_dk, tile, held.all_real, GROUP)
         # The last step's, so that the warpgroups need not keep in step. A job's first step has none, but wastes a
@@ -139,6 +147,7 @@ def _store_gradients(
     CONFIG: gl.constexpr,
 ) -> None:
     dk = [part * operands.logit_options.scale for part in dk]
+    dv = [rescale_kept(part, operands.logit_options.dropout) for part in dv]
     if operands.entries is not None and job.splits > 1:
         ENTRY_WIDTH: gl.constexpr = CONFIG.key_width + CONFIG.value_width
         store_split_result(operands.entries, job, dk, live, GROUP, ENTRY_WIDTH)
@@ -184,9 +193,9 @@ def backward_dkdv(
                 sums = _Sums(dk, dv, no_partial_sums())
                 if job.tiles > 0:
                     for index in range(masked_tiles(job)):
-                        sums = _step(sums, held, queues, operands, job_count, count + index, True, GROUP, CONFIG)
+                        sums = _step(sums, held, queues, operands, job, job_count, count + index, True, GROUP, CONFIG)
                     for tile in range(count + job.masked_tiles, count + job.tiles):
-                        sums = _step(sums, held, queues, operands, job_count, tile, False, GROUP, CONFIG)
+                        sums = _step(sums, held, queues, operands, job, job_count, tile, False, GROUP, CONFIG)
                     if CONFIG.with_dq:
                         last = count + job.tiles - 1
                         piece = warpgroup_mma_wait(0, deps=[start_piece(operands.dq, last, k, GROUP, CONFIG)])

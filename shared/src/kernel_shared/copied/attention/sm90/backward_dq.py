@@ -6,7 +6,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from ..logits import LogitOptions, logits_gradient
+from ..logits import LogitOptions, logits_gradient, through_dropout, through_softcap
+from ..pairs import load_bias
 from ..tiles import View, head_of
 from .jobs import BIAS, DELTA, HIDDEN_KEY, HIDDEN_QUERY, Job, read_job
 from .products import (
@@ -27,6 +28,7 @@ from .warpgroup import (
     as_operand,
     await_scores,
     is_visible,
+    locate_pairs,
     masked_tiles,
     no_partial_sums,
     partial_sums,
@@ -86,6 +88,7 @@ def _step(
     held: _Queries,
     queues: Queues,
     operands: DqOperands,
+    job: Job,
     job_count: gl.tensor,
     count: gl.tensor,
     MASKED: gl.constexpr,
@@ -100,13 +103,16 @@ def _step(
     wait_full(values, count)
     pending_grads = start_product(held.grad_out, values, count, CONFIG)
 
+    options, pairs = operands.logit_options, locate_pairs(job, tile, False, GROUP, CONFIG)
+    pair_bias = load_bias(options.bias, pairs)
     scores, column_bias = await_scores(pending_scores, len(held.grad_out.parts), tile, CONFIG)
-    weights = gl.exp2(tile_logits(scores, operands.logit_options, held.bias, column_bias, tile, MASKED, GROUP, CONFIG))
+    weights = gl.exp2(tile_logits(scores, options, held.bias, column_bias, pair_bias, tile, MASKED, GROUP, CONFIG))
+    weights = through_softcap(weights, scores, options)
     pin_next_wait(values, count)
     grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
     release(values, count, ONLY_ASYNC=True)
 
-    grad_logits = logits_gradient(weights, grad_weights, held.delta[:, None])
+    grad_logits = logits_gradient(weights, through_dropout(grad_weights, options, pairs), held.delta[:, None])
     if MASKED:
         grad_logits = gl.where(is_visible(tile, operands.window, False, GROUP, CONFIG), grad_logits, 0.0)
     sums += partial_sums(grad_logits)  # The compiler drops this unless `save_rows` uses it.
@@ -135,9 +141,9 @@ def backward_dq(
             grads = take_resident(grad_outs, 2 * query_count + GROUP, CONFIG.value_columns, CONFIG)
             held = _Queries(q, grads, bias, delta)
             for index in range(masked_tiles(job)):
-                dq, sums = _step(dq, sums, held, queues, operands, job_count, count + index, True, GROUP, CONFIG)
+                dq, sums = _step(dq, sums, held, queues, operands, job, job_count, count + index, True, GROUP, CONFIG)
             for tile in range(count + job.masked_tiles, count + job.tiles):
-                dq, sums = _step(dq, sums, held, queues, operands, job_count, tile, False, GROUP, CONFIG)
+                dq, sums = _step(dq, sums, held, queues, operands, job, job_count, tile, False, GROUP, CONFIG)
             drop_resident(q, CONFIG)
             drop_resident(grads, CONFIG)
             query_count, count = query_count + 1, count + job.tiles

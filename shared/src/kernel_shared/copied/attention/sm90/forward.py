@@ -11,8 +11,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..logits import LogitOptions
+from ..pairs import drop, load_bias, rescale_kept
 from ..schedule import Schedule
-from ..softmax import NO_LOGIT, SAFE_ROW_SUM, advance_softmax, finish_rows
+from ..softmax import NO_LOGIT, SAFE_ROW_SUM, advance_softmax, finish_rows, start_from_sinks
 from ..splits import Partials, store_statistics
 from ..tiles import View, head_of
 from .claims import mark_for_retry
@@ -27,6 +28,7 @@ from .warpgroup import (
     as_rows_of,
     await_scores,
     is_visible,
+    locate_pairs,
     masked_tiles,
     no_partial_sums,
     partial_sums,
@@ -97,6 +99,9 @@ def forward(
         out = zero_totals(values, CONFIG.value_columns)
         sums, largest = no_partial_sums(), no_partial_sums().to(gl.int32)
         row_max = gl.full([GROUP_ROWS], NO_LOGIT, gl.float32, gl.SliceLayout(1, result_layout(CONFIG.block_streamed)))
+        if options.sinks is not None:
+            sink, weight = start_from_sinks(options.sinks, job.head, job.split)
+            row_max, sums = gl.zeros_like(row_max) + sink, sums + weight / sums.shape[1]
         if job.tiles > 0:
             q = take_resident(queries, 2 * query_count + GROUP, CONFIG.key_columns, CONFIG)
             stop = count + job.tiles
@@ -108,12 +113,15 @@ def forward(
                     out = _add_values(out, weights, values, count - 1)
                 wait_full(keys.ring, count)
                 tile = Tile(jobs, job_count, keys, count)
-                scores, column_bias = await_scores(start_product(q, keys.ring, count, CONFIG), 0, tile, CONFIG)
-                logits = tile_logits(scores, options, None, column_bias, tile, True, GROUP, CONFIG)
+                pending_scores = start_product(q, keys.ring, count, CONFIG)
+                pairs = locate_pairs(job, tile, False, GROUP, CONFIG)
+                pair_bias = load_bias(options.bias, pairs)
+                scores, column_bias = await_scores(pending_scores, 0, tile, CONFIG)
+                logits = tile_logits(scores, options, None, column_bias, pair_bias, tile, True, GROUP, CONFIG)
                 logits = gl.where(is_visible(tile, operands.window, False, GROUP, CONFIG), logits, float("-inf"))
                 exact_weights, rescale, row_max = advance_softmax(row_max, logits)
                 sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
-                weights = as_operand(exact_weights, DTYPE, out[0])
+                weights = as_operand(drop(exact_weights, options.dropout, pairs), DTYPE, out[0])
                 out = scale_rows(out, rescale)
                 zero_hidden_rows(values, keys, count, HIDDEN_KEY)
                 release(keys.ring, count, ONLY_ASYNC=True)
@@ -131,8 +139,10 @@ def forward(
                     wait_full(values, count - 1)
                     pending_out = start_adding(out, weights, values, count - 1)
                 tile = Tile(jobs, job_count, keys, count)
+                pairs = locate_pairs(job, tile, False, GROUP, CONFIG)
+                pair_bias = load_bias(options.bias, pairs)
                 scores, column_bias = await_scores(pending_scores, len(out) if OVERLAP else 0, tile, CONFIG)
-                logits = tile_logits(scores, options, fixed_bias, column_bias, tile, False, GROUP, CONFIG)
+                logits = tile_logits(scores, options, fixed_bias, column_bias, pair_bias, tile, False, GROUP, CONFIG)
                 release(keys.ring, count, ONLY_ASYNC=True)
                 if CONFIG.optimistic:
                     exact_weights = gl.exp2(logits)
@@ -141,6 +151,7 @@ def forward(
                 else:
                     exact_weights, rescale, row_max = advance_softmax(row_max, logits, row_bias)
                     sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
+                exact_weights = drop(exact_weights, options.dropout, pairs)
                 wait_full(keys.ring, count + 1, count + 1 < stop)  # It does the work of `pin_next_wait` too.
                 if OVERLAP:
                     out, held = await_totals(pending_out, (weights, exact_weights))
@@ -165,7 +176,7 @@ def forward(
             mark_for_retry(operands.schedule, job.work, finished.live & ~safe)
         else:
             finished = finish_rows(row_max, row_sum, real)
-        rows = resident_rows(GROUP, CONFIG)
+        rows, out = resident_rows(GROUP, CONFIG), [rescale_kept(part, options.dropout) for part in out]
         if operands.partials is not None and not CONFIG.optimistic and job.splits > 1:
             entries, row_max = job.first_entry + rows * job.entry_stride, gl.where(real, row_max, NO_LOGIT)
             store_statistics(operands.partials, entries, is_stored(job, rows), row_max, gl.where(real, row_sum, 0.0))

@@ -10,7 +10,8 @@ log-sum-exp. If both sides have one, a masked tile splits them, so that large pa
 
     q.k + (resident COARSE + streamed COARSE) + (resident FINE + streamed BIAS)
 
-In a masked tile a query sees a key if `0 <= query POSITION - key POSITION < window`, where `None` is no limit.
+In a masked tile a query sees a key if `0 <= query POSITION - key POSITION < window`, where `None` is no limit. If
+tokens have a LABEL, the two must also be equal.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,9 @@ BIAS = gl.constexpr(1)
 COARSE = gl.constexpr(2)
 DELTA = gl.constexpr(3)  # Of a streamed query. For a resident token, where its DELTA or its column sum starts.
 FINE = gl.constexpr(4)
+# Only gates need COARSE and FINE, and only calls without gates need these.
+LABEL = COARSE
+START = FINE  # Of a streamed token: the index of its tile's first.
 
 # The POSITION of a token that takes no part. Its data may be anything, and its results are zero.
 HIDDEN_QUERY = gl.constexpr(-1)

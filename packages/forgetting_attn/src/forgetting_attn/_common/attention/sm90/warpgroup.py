@@ -7,8 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from ..logits import LogitOptions, form_logits
-from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, POSITION, Channel, Job, token_data
+from ..logits import LogitOptions, form_logits, pair_logits
+from ..pairs import Pairs
+from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, LABEL, POSITION, START, Channel, Job, token_data
 from .rings import Ring, rewrite
 
 _CLEANED_ROWS = gl.constexpr(32)
@@ -105,6 +106,19 @@ def streamed_positions(stream: Channel, count: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def locate_pairs(job: Job, tile: Tile, KEYS_RESIDENT: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> Pairs:
+    """For a tile that has arrived. Unless the loader gives a START, the result means nothing."""
+    start = 0
+    if CONFIG.indices:
+        # As a scalar, so that the compiler knows the columns to be consecutive.
+        starts = token_data(tile.stream, tile.count, START).slice(0, 32).load(gl.BlockedLayout([1], [32], [4], [0]))
+        start = gl.max(starts.to(gl.int32, bitcast=True), 0) // CONFIG.block_streamed * CONFIG.block_streamed
+    rows = (job.token + resident_rows(GROUP, CONFIG))[:, None]
+    columns = (start + gl.arange(0, CONFIG.block_streamed, gl.SliceLayout(0, rows.type.layout)))[None, :]
+    return Pairs(job.batch, job.head, columns, rows) if KEYS_RESIDENT else Pairs(job.batch, job.head, rows, columns)
+
+
+@gluon.jit
 def await_scores(
     pending: gl.tensor, LATER: gl.constexpr, tile: Tile, CONFIG: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
@@ -126,13 +140,19 @@ def tile_logits(
     options: LogitOptions,
     row_bias: gl.tensor | None,
     column_bias: gl.tensor,
+    pair_bias: gl.tensor,
     tile: Tile,
     MASKED: gl.constexpr,
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    """The logits as `jobs.py` defines them, unmasked. The biases stand for the resident and the streamed BIAS."""
-    if MASKED and CONFIG.resident_bias and CONFIG.streamed_bias:
+    """The logits as `jobs.py` defines them, unmasked. The first biases are the resident and the streamed BIAS."""
+    if options.bias is not None:
+        if CONFIG.streamed_bias:
+            logits = pair_logits(scores, options, pair_bias, column_bias[None, :])
+        else:
+            logits = pair_logits(scores, options, pair_bias, None if row_bias is None else row_bias[:, None])
+    elif MASKED and CONFIG.resident_bias and CONFIG.streamed_bias:
         coarse = resident_data(tile.jobs, tile.job_count, COARSE, GROUP, CONFIG)[:, None]
         coarse += streamed_data(tile.stream, tile.count, COARSE)[None, :]
         fine = resident_data(tile.jobs, tile.job_count, FINE, GROUP, CONFIG)[:, None]
@@ -157,6 +177,9 @@ def is_visible(
         visible = queries >= keys
     else:
         visible = (queries - keys).to(gl.uint32) < window.to(gl.uint32)
+    if CONFIG.labels:
+        own = resident_data(tile.jobs, tile.job_count, LABEL, GROUP, CONFIG).to(gl.int32, bitcast=True)
+        visible &= own[:, None] == streamed_data(tile.stream, tile.count, LABEL).to(gl.int32, bitcast=True)[None, :]
     return visible
 
 
