@@ -1,5 +1,6 @@
 """Translates the arguments of `scaled_dot_product_attention`, which all three hosts use. Tensors are `[B, S, H, D]`."""
 
+import torch
 from torch import Tensor
 
 from .._common.arguments import check_tensor
@@ -33,31 +34,13 @@ def as_mask_or_bias(name: str, mask: Tensor | None, q: Tensor, k: Tensor) -> tup
     return None, mask.bool()
 
 
-def as_key_mask(name: str, mask: Tensor, q: Tensor, k: Tensor) -> Tensor:
-    """View as `[B, Sk]` a mask that has that shape, or that broadcasts to `[B, H, Sq, Sk]` and hides only keys.
-
-    It decides from shapes and strides alone, since reading the values would stall the host in every layer.
-    """
-    check_tensor(name, mask)
-    if mask.is_floating_point():
-        raise NotImplementedError(
-            f"padded_attn takes no additive mask, but {name} is {mask.dtype}; pass a boolean one, true for a real token"
-        )
-    batch, queries, heads, keys = *q.shape[:3], k.shape[1]
-    if mask.shape == (batch, keys):
-        return mask
-    full = (batch, heads, queries, keys)
-    if mask.ndim > 4 or any(
-        size not in (1, wanted) for size, wanted in zip(mask.shape[::-1], full[::-1], strict=False)
-    ):
-        raise ValueError(f"{name} must be {[batch, keys]} or broadcast to {list(full)}, got {list(mask.shape)}")
-    broadcast = mask.expand(full)
-    if any(full[axis] > 1 and broadcast.stride(axis) != 0 for axis in (1, 2)):
-        raise NotImplementedError(
-            f"padded_attn hides whole keys, but {name} of shape {list(mask.shape)} may differ between heads or "
-            f"queries; pass one of shape {[batch, 1, 1, keys]}"
-        )
-    return broadcast[:, 0, 0] if heads and queries else mask.new_zeros((batch, keys))
+def combine_biases(first: Tensor | None, second: Tensor) -> Tensor:
+    """One bias with the effect of both. Each is additive, or bool and true for visible."""
+    if first is None:
+        return second
+    if first.dtype == torch.bool:
+        return first & second if second.dtype == torch.bool else second.where(first, -torch.inf)
+    return first.where(second, -torch.inf) if second.dtype == torch.bool else first + second
 
 
 def align_first_tokens(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -70,10 +53,3 @@ def align_first_tokens(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> 
     if queries == keys:
         return k, v, mask
     return k[:, :queries], v[:, :queries], None if mask is None else mask[:, :queries]
-
-
-def refuse_dropout(probability: float) -> None:
-    if probability:
-        raise NotImplementedError(
-            f"padded_attn has no attention dropout, got {probability}; set it to 0 in the config, or call eval()"
-        )
