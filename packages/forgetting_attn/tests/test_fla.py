@@ -100,6 +100,15 @@ def test_packed_sequences(make_layer, states, device):
     assert_same_training(packed, lambda x: exactly(layer, x), states)
 
 
+def test_a_batch_from_the_flattening_collator(make_layer, states, device):
+    collate = pytest.importorskip("transformers").DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    batch = collate([{"input_ids": [1] * 40}] * 3)
+    keywords = {name: x.to(device) if torch.is_tensor(x) else x for name, x in batch.items() if name != "input_ids"}
+    layer = make_layer()
+    packed = lambda x: layer(x.view(1, 120, 128), **keywords)[0].view(x.shape)  # noqa: E731
+    assert_same_training(packed, lambda x: exactly(layer, x), states)
+
+
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(("window_size", "stops"), [(None, [20, 36, 37, 38, 40]), (9, [30, 31, 32, 33])])
 def test_generation(make_layer, states, mask, window_size, stops, masked, launched):
@@ -137,6 +146,7 @@ def test_refusals_leave_the_cache_alone(make_layer, states, mask, device):
     for message, call in {
         "output_attentions must be False": lambda: layer(token, None, cache, output_attentions=True),
         "cu_seqlens cannot be combined": lambda: layer(token, None, cache, cu_seqlens=cu_seqlens),
+        "cu_seq_lens_q cannot be combined": lambda: layer(token, None, cache, cu_seq_lens_q=cu_seqlens),
         "with attention_mask": lambda: layer(states[:1], mask[:1], cu_seqlens=cu_seqlens),
         "one token at a time after the prompt, got 40": lambda: layer(states, None, cache),
         r"attention_mask must have shape \[B, T\]": lambda: layer(token, mask[:, None], cache),

@@ -25,10 +25,16 @@ def forward(
     **kwargs: Any,
 ) -> tuple[Tensor, None, Any]:
     """As in fla, a cache is used whenever one is given, and a model may pass keywords that are meant for others."""
-    cu_seqlens = kwargs.get("cu_seqlens")
+    # The second name is that of transformers' flattening collator.
+    packing = "cu_seqlens" if kwargs.get("cu_seqlens") is not None else "cu_seq_lens_q"
+    cu_seqlens = kwargs.get(packing)
     cached = _count_cached(self, past_key_values)
     # All refusals come before the cache changes.
-    _check(self, hidden_states, attention_mask, cu_seqlens, past_key_values, cached, output_attentions)
+    if cu_seqlens is not None and (attention_mask is not None or past_key_values is not None):
+        raise ValueError(
+            f"{packing} cannot be combined with attention_mask or past_key_values; call a model with use_cache=False"
+        )
+    _check(self, hidden_states, attention_mask, cached, output_attentions)
 
     q, k, v = (project(hidden_states) for project in (self.q_proj, self.k_proj, self.v_proj))
     if self.qk_norm:
@@ -63,21 +69,11 @@ def _count_cached(layer: Any, cache: Any) -> int:
     return cache.get_seq_length(layer.layer_idx)
 
 
-def _check(
-    layer: Any,
-    hidden_states: Tensor,
-    mask: Tensor | None,
-    cu_seqlens: Tensor | None,
-    cache: Any,
-    cached: int,
-    output_attentions: bool,
-) -> None:
+def _check(layer: Any, hidden_states: Tensor, mask: Tensor | None, cached: int, output_attentions: bool) -> None:
     check_shape("hidden_states", hidden_states, "B, T, hidden_size", (None, None, layer.hidden_size))
     batch, tokens, _ = hidden_states.shape
     if output_attentions:
         raise ValueError("output_attentions must be False, since the kernels never form the attention weights")
-    if cu_seqlens is not None and (mask is not None or cache is not None):
-        raise ValueError("cu_seqlens cannot be combined with attention_mask or past_key_values")
     if cached and tokens > 1 and layer.window_size is not None:
         raise ValueError(f"a cache with a window_size takes one token at a time after the prompt, got {tokens}")
     if mask is not None:
