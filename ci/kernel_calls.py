@@ -80,8 +80,21 @@ def _padded_attn(package: Any, every_row: bool) -> None:
         out = package.padded_attention(q, k, k[..., :value_size], mask, query_mask=mask if trains else None)
         if trains:
             out.sum().backward()
+        if every_row or shape == shapes[0]:
+            _padded_attn_with_options(package, q, k, k[..., :value_size], mask, trains)
+    packed, starts = _leaf(300, 2, 64), torch.zeros(5, dtype=torch.int32)
+    package.packed_attention(packed, packed, packed, starts, causal=True).sum().backward()
     if every_row:
         _tokens_innermost(package)
+
+
+def _padded_attn_with_options(package: Any, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, trains: bool) -> None:
+    """All at once, and the bias in float32, which takes the most shared memory."""
+    bias, sinks = _leaf(q.shape[2], q.shape[1], k.shape[1], dtype=torch.float32), _leaf(q.shape[2])
+    options = {"window": (k.shape[1] - 2, None), "softcap": 30.0, "sinks": sinks, "bias": bias, "dropout_p": 0.1}
+    out = package.padded_attention(q, k, v, mask, segment_ids=mask if q.shape[1] == k.shape[1] else None, **options)
+    if trains:
+        out.sum().backward()
 
 
 def _tokens_innermost(package: Any) -> None:

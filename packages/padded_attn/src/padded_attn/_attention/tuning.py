@@ -98,7 +98,8 @@ def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
 
 def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     """If the row gives dq too, `select_backward_dq` is not asked."""
-    pipelined = SHORT_JOB_BACKWARD_DKDV if has_short_jobs(problem, problem.queries) else PIPELINED_BACKWARD_DKDV
+    small_tiles = has_short_jobs(problem, problem.queries) or problem.has_steps_for_pairs  # Large ones would spill.
+    pipelined = SHORT_JOB_BACKWARD_DKDV if small_tiles else PIPELINED_BACKWARD_DKDV
     shorter = min(problem.queries, problem.keys)
     if (
         (problem.group == 1 or not problem.causal)  # A whole group's longest job would end the launch alone.

@@ -83,7 +83,7 @@ def _fill_tables(recorder: Recorder, problem: Problem, inputs: Inputs, of_querie
         ids = segments.Ids(inputs.segment_ids, inputs.segment_ids.stride(0) * 16, inputs.segment_ids.stride(1))
         summaries = recorder.empty((problem.batch * blocks, 2), torch.int32)
         launch(segments.summarize_ids_kernel, len(summaries), ids, summaries, problem.keys, num_warps=1)
-        launch(segments.table_from_ids_kernel, len(summaries), ids, summaries, of_keys, problem.keys, num_warps=8)
+        launch(segments.table_from_ids_kernel, len(summaries), ids, summaries, of_keys, problem.keys, num_warps=16)
     else:
         starts = [recorder.contiguous(x) for x in (inputs.cu_seqlens_q, inputs.cu_seqlens_k) if x is not None]
         sizes = (problem.queries, problem.keys, len(starts[0]) - 1)

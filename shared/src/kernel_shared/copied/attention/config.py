@@ -138,6 +138,8 @@ class Config(NamedTuple):
     labels: bool = False
     indices: bool = False
     """Whether it gives a LABEL, and a START."""
+    bias_keys_adjacent: bool = False
+    """Whether the caller's bias has a key stride of 1, which the second warpgroup would otherwise not know."""
 
 
 def gives_dq(row: Tiles | Pipeline) -> bool:

@@ -39,13 +39,13 @@ class Dropout(NamedTuple):
 
 
 @triton.jit
-def load_bias(bias: Bias | None, pairs: Pairs) -> tl.tensor:
+def load_bias(bias: Bias | None, pairs: Pairs, CONFIG: tl.constexpr) -> tl.tensor:
     """In its own dtype, so that nothing waits for it yet. Without a bias the result means nothing."""
     tile = 0.0
     if bias is not None:
         pointers = bias.pointer + pairs.batch.to(tl.int64) * bias.batch_stride
         pointers += pairs.heads.to(tl.int64) * bias.head_stride + pairs.queries.to(tl.int64) * bias.query_stride
-        pointers += pairs.keys.to(tl.int64) * bias.key_stride
+        pointers += pairs.keys.to(tl.int64) * (1 if CONFIG.bias_keys_adjacent else bias.key_stride)
         tile = tl.load(pointers, (pairs.queries < bias.queries) & (pairs.keys < bias.keys), 0)
     return tile
 

@@ -46,7 +46,7 @@ def _add_queries(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Adds one tile to dk and dv."""
     scores = row_products(keys, queries, CONFIG)
-    weights = tl.exp2(pair_logits(scores, options, load_bias(options.bias, pairs), bias[None, :]))
+    weights = tl.exp2(pair_logits(scores, options, load_bias(options.bias, pairs, CONFIG), bias[None, :]))
     if MASKED:
         visible = sees(pattern, pairs)
         if options.bias is not None:  # That of a hidden query may be NaN.

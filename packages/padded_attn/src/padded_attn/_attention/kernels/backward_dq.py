@@ -41,7 +41,7 @@ def _grad_logits(
     CONFIG: tl.constexpr,
 ) -> tl.tensor:
     scores, grad_weights = row_products(queries, keys, CONFIG), row_products(grads, values, CONFIG)
-    weights = tl.exp2(pair_logits(scores, options, load_bias(options.bias, pairs), bias[:, None]))
+    weights = tl.exp2(pair_logits(scores, options, load_bias(options.bias, pairs, CONFIG), bias[:, None]))
     grad_weights = through_dropout(grad_weights, options, pairs)
     return logits_gradient(through_softcap(weights, scores, options), grad_weights, delta[:, None])
 

@@ -93,7 +93,7 @@ def forward_kernel(
         key_tile = load_whole_tile(k_head, first_descriptor, position, STEP, CONFIG.key_size, CONFIG.key_width)
         values = load_whole_tile(v_head, second_descriptor, position, STEP, CONFIG.value_size, CONFIG.value_width)
         pairs = Pairs(batch, row_heads[:, None], tokens[:, None], position + tl.arange(0, STEP)[None, :])
-        logits = pair_logits(row_products(query_tile, key_tile, CONFIG), logit_options, load_bias(bias, pairs))
+        logits = pair_logits(row_products(query_tile, key_tile, CONFIG), logit_options, load_bias(bias, pairs, CONFIG))
         state = add_tile(state, logits, values, CONFIG, None, dropout, pairs)
 
     for index in tl.range(walk.masked_tiles, num_stages=1):
@@ -103,7 +103,7 @@ def forward_kernel(
         key_tile = load_rows(k_head, position, present, CONFIG.key_size, CONFIG.key_width)
         values = load_rows(v_head, position, present, CONFIG.value_size, CONFIG.value_width)
         pairs = Pairs(batch, row_heads[:, None], tokens[:, None], columns[None, :])
-        logits = pair_logits(row_products(query_tile, key_tile, CONFIG), logit_options, load_bias(bias, pairs))
+        logits = pair_logits(row_products(query_tile, key_tile, CONFIG), logit_options, load_bias(bias, pairs, CONFIG))
         logits = tl.where(present[None, :] & sees(pattern, pairs), logits, float("-inf"))
         state = add_tile(state, logits, values, CONFIG, None, dropout, pairs)
 

@@ -80,7 +80,9 @@ def grad_bias_kernel(
                 load_rows(v_head, position, present, CONFIG.value_size, CONFIG.value_width),
                 CONFIG,
             )
-            weights = tl.exp2(pair_logits(scores, logit_options, load_bias(logit_options.bias, pairs), bias[:, None]))
+            weights = tl.exp2(
+                pair_logits(scores, logit_options, load_bias(logit_options.bias, pairs, CONFIG), bias[:, None])
+            )
             delta = tl.load(row_field(row_data, batch * heads + head, row_length, DELTA) + rows)
             grad_logits = logits_gradient(weights, through_dropout(grad_kept, logit_options, pairs), delta[:, None])
             total += tl.where(visible, grad_logits, 0.0)

@@ -117,6 +117,7 @@ def launch_attention(
         streamed_bias=gated or keys_resident,
         labels=problem.segmented,
         indices=problem.bias or problem.dropout,
+        bias_keys_adjacent=problem.bias and arguments["logit_options"].bias.key_stride == 1,
     )
     launches = [(config, schedule)]
     if keys_resident:

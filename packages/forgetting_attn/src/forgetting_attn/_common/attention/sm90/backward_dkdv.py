@@ -85,6 +85,8 @@ def _step(
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> _Sums:
+    # As in `await_scores`, if there are registers to hold it.
+    EARLY_DELTA: gl.constexpr = CONFIG.block_streamed <= 64 and operands.logit_options.softcap is None
     queries, grad_outs, tile = queues.first, queues.second, Tile(queues.jobs, job_count, queues.first, count)
     wait_full(queries.ring, count)
     if MASKED:
@@ -96,7 +98,7 @@ def _step(
         pending_grads = start_product(held.v, grad_outs, count, CONFIG)
 
     options, pairs = operands.logit_options, locate_pairs(job, tile, True, GROUP, CONFIG)
-    pair_bias = load_bias(options.bias, pairs)
+    pair_bias = load_bias(options.bias, pairs, CONFIG)
     scores, column_bias = await_scores(pending_scores, 0 if held.v is None else len(held.v.parts), tile, CONFIG)
     row_bias = held.bias if CONFIG.resident_bias else None
     logits = tile_logits(scores, options, row_bias, column_bias, pair_bias, tile, MASKED, GROUP, CONFIG)
@@ -109,11 +111,11 @@ def _step(
         for_dv = as_operand(drop(weights, options.dropout, pairs), grad_outs.buffers.dtype, sums.dv[0])
     if CONFIG.with_dk:
         weights = through_softcap(weights, scores, options)
-        if CONFIG.block_streamed <= 64:  # As in `await_scores`.
+        if EARLY_DELTA:
             delta = streamed_data(queries, count, DELTA)
         pin_next_wait(grad_outs, count)
         grad_weights, weights = warpgroup_mma_wait(0, deps=[pending_grads, weights])
-        if CONFIG.block_streamed > 64:
+        if not EARLY_DELTA:
             delta = streamed_data(queries, count, DELTA)
         grad_logits = logits_gradient(weights, through_dropout(grad_weights, options, pairs), delta[None, :])
         key_sums += partial_sums(grad_logits)

@@ -105,7 +105,7 @@ def _step(
     pending_grads = start_product(held.grad_out, values, count, CONFIG)
 
     options, pairs = operands.logit_options, locate_pairs(job, tile, False, GROUP, CONFIG)
-    pair_bias = load_bias(options.bias, pairs)
+    pair_bias = load_bias(options.bias, pairs, CONFIG)
     scores, column_bias = await_scores(pending_scores, len(held.grad_out.parts), tile, CONFIG)
     weights = gl.exp2(tile_logits(scores, options, held.bias, column_bias, pair_bias, tile, MASKED, GROUP, CONFIG))
     weights = through_softcap(weights, scores, options)
