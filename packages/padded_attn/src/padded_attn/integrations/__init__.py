@@ -1,1 +1,1 @@
-"""Plugs the kernel into other libraries. Each module imports its library only when `register` is called."""
+"""Plugs the kernel into other libraries, or stands in for one. A library is imported only when `register` is called."""

@@ -19,6 +19,11 @@ class PaddedAttentionBackend(AttentionBackend):  # type: ignore[misc]
     def supports_attention_mask(cls, attention_spec: object | None = None) -> bool:
         return True
 
+    @classmethod
+    def supports_multi_doc_packed_varlen(cls) -> bool:
+        """Otherwise OmniVoice goes around the backend, and MiniMax H3 runs one request at a time."""
+        return True
+
     @staticmethod
     def get_name() -> str:
         return "PADDED_ATTN"
