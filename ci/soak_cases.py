@@ -1,4 +1,4 @@
-"""Calls for `soak.py`. Between them they launch every kernel, on the default device and through public functions alone.
+"""Calls for `soak.py`. Between them they launch every kernel, on the default device and through public names.
 
 A race needs one side to be kept waiting. So most shapes give each multiprocessor a few short jobs, and fit in L2.
 """
@@ -14,7 +14,8 @@ import fp8_index
 from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn
 from fused_softmax import fused_softmax
 from kernel_shared.testing import output_and_grads
-from padded_attn import padded_attention
+from padded_attn import packed_attention, padded_attention
+from padded_attn._attention.dropout import draw_noise
 from rotary import apply_rotary_pos_emb, rms_norm_rotary
 
 Call: TypeAlias = Callable[[], Any]
@@ -102,6 +103,29 @@ def _padded_fused(size: int) -> Call:
     real = _right_padding(9, 2048)
     inputs = [torch.randn(9, 2048, 4, size, dtype=_BF16).masked_fill(~real[..., None, None], torch.nan) for _ in "qkv"]
     return _training(partial(padded_attention, key_mask=real, query_mask=real), *inputs)
+
+
+def _padded_segments(dtype: torch.dtype, batch: int, tokens: int, size: int) -> Call:
+    ids = (torch.rand(batch, tokens) < 4 / tokens).cumsum(1)
+    return _padded(dtype, batch, tokens, size, segment_ids=ids, window=(tokens // 2, None))
+
+
+def _padded_logit_options(dtype: torch.dtype, batch: int, tokens: int, size: int) -> Call:
+    """Through the operator, which takes dropout's noise, so that every run drops the same weights."""
+    (q, k, v), real = _heads(dtype, batch, tokens, size), _right_padding(batch, tokens)
+    others = (None, None, None, draw_noise(q, k), True, size**-0.5)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, bias: Tensor) -> Any:
+        operator = torch.ops.padded_attn.forward_with_options
+        return operator(q, k, v, real, None, sinks, bias, *others, softcap=5.0, dropout_p=0.1)[0]
+
+    return _training(attend, q, k, v, torch.randn(4), torch.randn(4, tokens, tokens, dtype=dtype))
+
+
+def _packed() -> Call:
+    starts_q, starts_k = (torch.randint(5120, (24,)).sort().values for _ in "qk")
+    attend = partial(packed_attention, cu_seqlens_q=starts_q, cu_seqlens_k=starts_k, causal=True)
+    return _training(attend, *(x[0] for x in _heads(_BF16, 1, 5120, 128)))
 
 
 def _padded_decode() -> Call:
@@ -201,6 +225,12 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "five matmuls, heads of 64": partial(_padded_fused, 64),
         "five matmuls, heads of 80": partial(_padded_fused, 80),
         "five matmuls, heads of 128": partial(_padded_fused, 128),
+        "segments and a window": partial(_padded_segments, _BF16, 16, 1280, 128),
+        "segments and a window, portable": partial(_padded_segments, _BF16, 16, 192, 64),
+        "softcap, sinks, bias and dropout, heads of 64": partial(_padded_logit_options, _BF16, 64, 256, 64),
+        "softcap, sinks, bias and dropout, heads of 128": partial(_padded_logit_options, _FP16, 4, 1280, 128),
+        "softcap, sinks, bias and dropout, portable": partial(_padded_logit_options, _BF16, 16, 192, 64),
+        "packed": _packed,
     },
     "rotary": {"rotation": partial(_rotation, norm=False), "norm": partial(_rotation, norm=True)},
 }

@@ -6,7 +6,16 @@ import pytest
 
 from ci.layout import source_folder
 
-SET_UP_ONLY = {"Sizes", "Sources", "_Sources", "_Destination", "ForwardOperands", "DqOperands", "DkdvOperands"}
+SET_UP_ONLY = {
+    "Pattern",
+    "Sizes",
+    "Sources",
+    "_Sources",
+    "_Destination",
+    "ForwardOperands",
+    "DqOperands",
+    "DkdvOperands",
+}
 SET_UP_ONLY |= {"make_queues", "make_ordered_dq", "tl.static_assert", "gl.static_assert"}
 
 

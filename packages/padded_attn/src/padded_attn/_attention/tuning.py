@@ -82,7 +82,7 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
         return (SHORT_JOB_FORWARD if has_short_jobs(problem, problem.keys) else PIPELINED_FORWARD)[
             problem.pipelined_width
         ]
-    if 64 < problem.keys <= ONE_KEY_TILE.block_keys and width <= 128:
+    if 64 < problem.keys <= ONE_KEY_TILE.block_keys and width <= 128 and not problem.has_steps_for_pairs:
         return ONE_KEY_TILE
     if rows <= FEW_ROWS[width].block_queries:
         return FEW_ROWS[width]
