@@ -316,6 +316,14 @@ def test_packed_documents_do_not_see_each_other(small, packed, calls, device, fa
     assert all(inputs.bias is None and inputs.segment_ids is calls[0][0].segment_ids for inputs, _ in calls)
 
 
+@pytest.mark.parametrize(("family", "changes"), [("Persimmon", ONE_LAYER), ("Doge", {"keep_window_size": 12})])
+@torch.no_grad()
+def test_packed_documents_in_a_model_that_shows_its_layers_no_positions(small, packed, family, changes):
+    model = small(family, **changes)
+    expected = each_document_alone(model, packed)
+    assert_close(switch(model, "padded_attn")(**packed)[0], expected, rms=1e-4)
+
+
 @torch.no_grad()
 def test_packed_documents_in_a_bidirectional_model(small, packed):
     model = small("Mistral", is_causal=False)

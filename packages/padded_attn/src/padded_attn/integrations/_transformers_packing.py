@@ -1,10 +1,43 @@
-"""Keeps packed documents apart. What marks them reaches the layers, and usually not the builder of the mask."""
+"""Keeps packed documents apart. Some models show their marks to the layers, and others only to the mask's builder."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._common.arguments import INDICES, check_shape, check_tensor
 from ._transformers_mask import PaddedAttnMask, Pattern
+
+
+def show_documents_to_masks(name: str, enabled: bool) -> None:
+    """Make transformers lay the documents over `name`'s causal masks even if there is a padding mask or a new cache.
+
+    It has no hook for that, and never hands the position ids to the builder.
+    """
+    from transformers import masking_utils
+
+    prepare = getattr(masking_utils, "_preprocess_mask_arguments", None)
+    if prepare is None:
+        return
+    original = getattr(prepare, "without_documents", prepare)
+
+    def prepare_with_documents(config: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = original(config, *arguments, **keywords)
+        if config._attn_implementation != name or len(arguments) < 4 or len(result) != 7:
+            return result
+        positions, (done, real, ids, queries, keys, cached, _) = arguments[3], result
+        if done or ids is not None or isinstance(real, PaddedAttnMask) or isinstance(cached, Tensor) or cached != 0:
+            return result
+        batch = arguments[0].shape[0]
+        if not _are_of_tokens(positions, batch, queries) or (real is not None and real.shape[-1] < queries):
+            return result
+        ids = _from_positions(positions.to(arguments[0].device), None if real is None else real[:, :queries])
+        if keys > queries:  # The empty slots of a static cache.
+            ids = torch.nn.functional.pad(ids, (0, keys - queries))
+        return (done, real, ids.expand(batch, -1), *result[3:])
+
+    prepare_with_documents.without_documents = original  # type: ignore[attr-defined]
+    masking_utils._preprocess_mask_arguments = prepare_with_documents if enabled else original
 
 
 def with_documents(
@@ -39,8 +72,7 @@ def with_documents(
                 "pass no cache that is already in use"
             )
         ids = _from_boundaries(boundaries, batch, queries)
-    # Positions with more axes are those of image patches, and have many zeros.
-    elif marks.ndim == 2 and marks.shape[1] == queries and (marks.shape[0] == 1 or marks.shape[0] == batch):
+    elif _are_of_tokens(marks, batch, queries):
         if queries == keys:
             ids = _from_positions(marks, pattern.real_keys).expand(batch, queries)
         elif mask is not None and isinstance(mask.first_query, Tensor):
@@ -54,6 +86,13 @@ def with_documents(
     if mask is not None and not torch.compiler.is_compiling():
         mask.packed = marks, pattern, result
     return result
+
+
+def _are_of_tokens(positions: Any, batch: int, tokens: int) -> bool:
+    """Whether they could mark documents. Positions with more axes are those of image patches, and have many zeros."""
+    if not isinstance(positions, Tensor) or positions.ndim != 2 or tokens == 1:
+        return False
+    return positions.shape[1] == tokens and (positions.shape[0] == 1 or positions.shape[0] == batch)
 
 
 def _attends_to_another_sequence(module: torch.nn.Module) -> bool:

@@ -73,7 +73,7 @@ def build_mask(
             if not isinstance(live, Tensor) and live == q_length:
                 pattern = pattern._replace(segment_ids=_runs(mask_function, batch_size, kv_offset, q_length, device))
             elif chunked:
-                pattern = None  # Segments need as many queries as keys. Documents never come with a cache.
+                pattern = None  # Segments need as many queries as keys. Documents never follow cached tokens.
     return PaddedAttnMask(spell_out() if pattern is None else pattern, shape, dtype, device, q_offset, spell_out)
 
 

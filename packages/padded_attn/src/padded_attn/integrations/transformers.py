@@ -12,7 +12,7 @@ from .._common.arguments import check_flag
 from ._sdpa_conventions import as_mask_or_bias, combine_biases
 from ._transformers_fallback import attend_by_sdpa, beyond_the_kernels, say_once, spare_models_with_own_attention
 from ._transformers_mask import PaddedAttnMask, Pattern
-from ._transformers_packing import with_documents
+from ._transformers_packing import show_documents_to_masks, with_documents
 from ._transformers_patterns import build_mask
 
 __all__ = ["register"]
@@ -37,6 +37,7 @@ def register(*, fallback: Literal["sdpa"] | None = None, documents_from_position
     AttentionInterface.register(_NAME, partial(_attention, fallback is not None, documents_from_positions))
     # Without this, the mask would silently arrive as None.
     AttentionMaskInterface.register(_NAME, build_mask)
+    show_documents_to_masks(_NAME, documents_from_positions)
     spare_models_with_own_attention(_NAME)
     # So it warns while torch.compile traces, and does not break the graph. As a decorator, this would import Triton.
     torch.compiler.assume_constant_result(say_once)
