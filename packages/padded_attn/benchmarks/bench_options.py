@@ -90,10 +90,14 @@ CONTENDERS: dict[str, dict[str, Callable[[], Attention]]] = {
 }
 
 
+def prepare(timed: Callable[..., Callable[[], Any]], make: Callable[[], Attention]) -> Callable[[], Any]:
+    return timed(lambda _: make(), SHAPE)
+
+
 def cases() -> list[Case]:
     return [
         # Two kinds of dropout draw differently.
-        Case(f"{option}, {label}", name, partial(timed, lambda _, f=make: f(), SHAPE), compare="dropout" not in option)
+        Case(f"{option}, {label}", name, partial(prepare, timed, make), compare="dropout" not in option)
         for option, contenders in CONTENDERS.items()
         for label, timed in (("forward", forward), ("with backward", forward_and_backward))
         for name, make in contenders.items()

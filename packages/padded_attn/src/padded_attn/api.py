@@ -4,7 +4,7 @@ from typing import Literal, overload
 
 from torch import Tensor
 
-from ._attention.call import attend
+from ._attention.call import attend, attend_plain
 from ._attention.checks import packed_inputs, split_window
 from ._attention.inputs import Inputs, Options
 from ._common.dispatch import Backend
@@ -97,8 +97,11 @@ def padded_attention(
         log-sum-exp of `-inf`. Tokens that the two masks hide have no effect even if they hold NaN, and get zero
         gradients. Gradients flow from both results to q, k, v, `sinks` and `bias`.
     """
-    options = Options(causal, scale, return_lse, backend, False, *split_window(window), softcap, dropout_p)
-    results = attend(Inputs(q, k, v, key_mask, query_mask, sinks, bias, segment_ids), options)
+    if window is None and segment_ids is None and softcap is None and sinks is None and bias is None and dropout_p == 0:
+        results = attend_plain(q, k, v, key_mask, query_mask, Options(causal, scale, return_lse, backend))
+    else:
+        options = Options(causal, scale, return_lse, backend, False, *split_window(window), softcap, dropout_p)
+        results = attend(Inputs(q, k, v, key_mask, query_mask, sinks, bias, segment_ids), options)
     return results if return_lse else results[0]
 
 

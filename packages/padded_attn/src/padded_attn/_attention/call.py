@@ -1,34 +1,51 @@
 """The call behind the public functions and the integrations."""
 
+from collections.abc import Hashable
 from typing import Any
+
+from torch import Tensor
 
 from .. import reference
 from .._common.arguments import KERNEL_FLOATS, check_tensor
 from .._common.attention.heads import autocast, resolve_scale
 from .._common.dispatch import uses_triton
-from .._common.launch_cache import find_call
+from .._common.launch_cache import Tensors, find_call
+from .._common.operators import Operator
 from .checks import check_attention
 from .dropout import draw_noise
-from .inputs import PLAIN_INPUTS, Inputs, Options, as_batches, is_plain, tokens_first
+from .inputs import Inputs, Options, as_batches, is_plain, tokens_first
 from .ops import FORWARD, FORWARD_WITH_OPTIONS
+
+_PLAIN_OPTIONS = Options._fields.index("left")
 
 
 def attend(inputs: Inputs, options: Options) -> Any:
     """The output and the log-sum-exp."""
-    operator, others = FORWARD, inputs[3:PLAIN_INPUTS]
-    if not is_plain(inputs, options):
-        if options.dropout_p != 0 and _check_for_kernels(Inputs(*autocast(*inputs[:3]), *inputs[3:]), options):
-            inputs = inputs._replace(noise=draw_noise(*as_batches(inputs, options, inputs.q, inputs.k)))
-        operator, others = FORWARD_WITH_OPTIONS, inputs[3:]
-    tensors: Any = (*autocast(*inputs[:3]), *others)
-    key, call = find_call(attend, tensors, options)
-    if call is None:
-        inputs = Inputs(*tensors)
-        if not _check_for_kernels(inputs, options):
-            return _attend_by_reference(inputs, options)
-        scale = resolve_scale(options.scale, inputs.q)
-        call = operator.prepare(key, tensors, options._replace(scale=scale, dropout_p=float(options.dropout_p)))
-    return call(*tensors)
+    if is_plain(inputs, options):
+        return attend_plain(inputs.q, inputs.k, inputs.v, inputs.key_mask, inputs.query_mask, options)
+    q, k, v = autocast(*inputs[:3])
+    inputs = Inputs(q, k, v, *inputs[3:])
+    if options.dropout_p != 0 and _check_for_kernels(inputs, options):
+        inputs = inputs._replace(noise=draw_noise(*as_batches(inputs, options, q, k)))
+    key, call = find_call(attend, inputs, options)
+    return _first_call(FORWARD_WITH_OPTIONS, key, inputs, options) if call is None else call(*inputs)
+
+
+def attend_plain(
+    q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, query_mask: Tensor | None, options: Options
+) -> Any:
+    """For a call that `is_plain`. It spares the host the longer records."""
+    tensors = (*autocast(q, k, v), key_mask, query_mask)
+    key, call = find_call(attend_plain, tensors, options[:_PLAIN_OPTIONS])
+    return _first_call(FORWARD, key, tensors, options) if call is None else call(*tensors)
+
+
+def _first_call(operator: Operator, key: Hashable | None, tensors: Tensors, options: Options) -> Any:
+    inputs = Inputs(*tensors)
+    if not _check_for_kernels(inputs, options):
+        return _attend_by_reference(inputs, options)
+    options = options._replace(scale=resolve_scale(options.scale, inputs.q), dropout_p=float(options.dropout_p))
+    return operator.prepare(key, tensors, options)(*tensors)
 
 
 def _check_for_kernels(inputs: Inputs, options: Options) -> bool:

@@ -40,10 +40,6 @@ class Options(NamedTuple):
     """For the backward pass."""
 
 
-PLAIN_INPUTS = Inputs._fields.index("sinks")
-"""How many tensors a plain call has."""
-
-
 def is_plain(inputs: Inputs, options: Options) -> bool:
     """Whether the call has no more than masks, a causal limit and a scale."""
     return (

@@ -49,7 +49,7 @@ def logit_options(recorder: Recorder, problem: Problem, inputs: Inputs, options:
     if inputs.bias is not None:
         bias = inputs.bias.expand(problem.batch, problem.heads, problem.queries, problem.keys)
         strides = [stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)]
-        result = result._replace(bias=Bias(bias, *strides, problem.queries, problem.keys))
+        result = result._replace(bias=Bias._make((bias, *strides, problem.queries, problem.keys)))
     if inputs.noise is not None:
         of_head, of_keys = dropout.noise_lengths(problem.queries, problem.keys)
         layout = (of_keys + problem.heads * of_head, of_keys, of_head)

@@ -88,7 +88,9 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
         return FEW_ROWS[width]
     if not problem.device.is_hopper:
         return PORTABLE[width]
-    return (HOPPER_SMALL if problem.is_brief or rows <= HOPPER_SMALL[width].block_queries else HOPPER_FORWARD)[width]
+    # The larger tiles leave neither registers for further steps, nor shared memory for a bias.
+    small = problem.is_brief or rows <= HOPPER_SMALL[width].block_queries or problem.has_steps_for_pairs
+    return (HOPPER_SMALL if small else HOPPER_FORWARD)[width]
 
 
 def select_backward_dq(problem: Problem) -> Tiles | Pipeline:

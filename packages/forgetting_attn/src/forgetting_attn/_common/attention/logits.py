@@ -36,10 +36,10 @@ class LogitOptions(NamedTuple):
 
 
 @triton.jit
-def _capped(scores: tl.tensor, options: LogitOptions) -> tl.tensor:
+def _capped(scores: tl.tensor, softcap: Softcap, APPROXIMATE: tl.constexpr) -> tl.tensor:
     """The tanh, from -1 to 1."""
-    x = scores * options.softcap.scale_over_cap
-    if options.approximate_tanh:
+    x = scores * softcap.scale_over_cap
+    if APPROXIMATE:
         result = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
         # Near zero the closed form cancels, and the cap would magnify what is lost.
@@ -57,7 +57,7 @@ def form_logits(
     if options.softcap is None:
         scale = options.scale * LOG2_E
     else:
-        scores, scale = _capped(scores, options), options.softcap.cap * LOG2_E
+        scores, scale = _capped(scores, options.softcap, options.approximate_tanh), options.softcap.cap * LOG2_E
     if first is None:
         logits = scores * scale
     else:
@@ -104,6 +104,7 @@ def through_dropout(grad_kept: tl.tensor, options: LogitOptions, pairs: Pairs) -
 def through_softcap(weights: tl.tensor, scores: tl.tensor, options: LogitOptions) -> tl.tensor:
     """The weights times the cap's slope. With these, `logits_gradient` reaches back past the cap."""
     if options.softcap is not None:
-        capped = _capped(scores, options)  # The compiler reuses the one from `form_logits`.
+        # The compiler reuses the one from `form_logits`.
+        capped = _capped(scores, options.softcap, options.approximate_tanh)
         weights *= 1 - capped * capped
     return weights
