@@ -28,9 +28,10 @@ def test_a_descriptor_is_followed_through_a_spill(restore, expected):
     assert matmuls_with_unset_descriptors(listing(*SET, SKIP, *spill, MATMUL)) == expected
 
 
-def test_a_descriptor_is_followed_through_a_pair_of_stack_slots():
-    spill = ["STL.64 [R1+0x10], R8", "LDL.LU.64 R2, [R1+0x10]", "R2UR UR5, R3"]
-    assert matmuls_with_unset_descriptors(listing(*SET, "MOV R9, UR5", "@P0 BRA 0x70", *spill, MATMUL)) == []
+@pytest.mark.parametrize("half", [0, 1])
+def test_a_descriptor_is_followed_through_a_pair_of_stack_slots(half):
+    spill = ["STL.64 [R1+0x10], R8", "LDL.LU.64 R2, [R1+0x10]", f"R2UR UR5, R{2 + half}"]
+    assert matmuls_with_unset_descriptors(listing(*SET, f"MOV R{8 + half}, UR5", "@P0 BRA 0x70", *spill, MATMUL)) == []
 
 
 def test_a_partition_behind_a_jump_table_is_checked():

@@ -36,8 +36,8 @@ def mask(*shape, **options):
         ({"segment_ids": mask(2, 5)}, ValueError, "segment_ids needs as many queries as keys, got 3 and 5"),
         ({"segment_ids": zeros(2, 5)}, TypeError, "segment_ids must have dtype"),
         ({"q": zeros(2, 5, 4, 8), "segment_ids": mask(5)}, ValueError, "segment_ids must have shape"),
-        ({"softcap": 0.0}, ValueError, "softcap must be positive and finite"),
-        ({"softcap": torch.nan}, ValueError, "softcap must be positive and finite"),
+        ({"softcap": 0.0}, ValueError, "softcap must be from 1e-30 to 1e30"),
+        ({"softcap": torch.nan}, ValueError, "softcap must be from 1e-30 to 1e30"),
         ({"softcap": True}, TypeError, "softcap must be a Python number"),
         ({"sinks": zeros(2)}, ValueError, r"sinks must have shape \[HQ\] = \[4\]"),
         ({"sinks": mask(4)}, TypeError, "sinks must have dtype"),
@@ -45,6 +45,8 @@ def mask(*shape, **options):
         ({"bias": zeros(3, 5, dtype=torch.int64)}, TypeError, "bias must have dtype"),
         ({"bias": zeros(3, 5, device="meta")}, ValueError, "bias must be on"),
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be from 0 to 1"),
+        ({"softcap": 3e38}, ValueError, "softcap must be from 1e-30 to 1e30"),
+        ({"dropout_p": zeros(2)}, TypeError, "dropout_p must be a Python number"),
         ({"dropout_p": None}, TypeError, "dropout_p must be a Python number"),
     ],
 )
@@ -59,3 +61,5 @@ def test_only_the_reference_takes_float64(make_inputs):
     assert padded_attention(*inputs, backend="reference").dtype == torch.float64
     with pytest.raises(TypeError, match=r"q must have dtype .* got torch\.float64"):
         padded_attention(*inputs, backend="triton")
+    with pytest.raises(TypeError, match=r"bias must have dtype .* got torch\.float64"):
+        padded_attention(*(x.float() for x in inputs), bias=inputs[0][0, :, 0, :5], backend="triton")

@@ -131,7 +131,9 @@ def test_sinks_with_the_fused_backward_pass(make_inputs, make_options, check_opt
 @pytest.mark.parametrize(
     "shape", [(2, 2, 70, 75), (2, 1, 70, 75), (70, 75), (2, 1, 1, 75), (2, 70, 1), (1, 2, 1, 1), ()], ids=str
 )
-def test_a_bias_broadcasts_and_gets_its_gradient(device, make_inputs, check_options, shape):
+@pytest.mark.parametrize("rounds", [1, 40], ids=["whole", "split"])
+def test_a_bias_broadcasts_and_gets_its_gradient(device, make_inputs, check_options, monkeypatch, shape, rounds):
+    monkeypatch.setattr("padded_attn._attention.launch_gradients_of_options.MOST_ROUNDS", rounds - 1)
     inputs = make_inputs(2, 75, sizes=(16, 16), dtype=torch.float32, queries=70)
     check_options(inputs, atol=1e-5, bias=torch.randn(shape, device=device))
 
@@ -160,13 +162,15 @@ def test_the_bias_of_hidden_tokens_may_be_nan(device, make_inputs, make_mask, ch
 
 
 @pytest.mark.usefixtures("kernels")
-def test_rows_under_a_huge_finite_bias_leave_the_others_their_gradients(device, make_inputs):
+def test_rows_under_a_huge_finite_bias_give_the_mean_and_no_gradient(device, make_inputs):
     q, k, v = make_inputs(1, 140, (1, 1))
     bias = torch.zeros(140, 1, device=device)
-    bias[:40, 0] = -torch.logspace(8, 30, 40, device=device)
-    grad = q.where(bias[:, :, None] == 0, 0)
-    actual, expected = (output_and_grads(lambda *x, b=b: attend(*x, bias=b), (q, k, v), grad) for b in (bias, None))
-    for got, wanted in zip(actual[1:], expected[1:], strict=True):
+    bias[:40, 0] = -torch.logspace(9, 30, 40, device=device)
+    out, *actual = output_and_grads(lambda *x: attend(*x, bias=bias), (q, k, v), q)
+    assert_close(out[:, :40], v.double().mean(1, keepdim=True).expand(-1, 40, -1, -1))
+    for got, wanted in zip(
+        actual, output_and_grads(attend, (q, k, v), q.where(bias[:, :, None] == 0, 0))[1:], strict=True
+    ):
         assert_close(got, wanted)
 
 

@@ -1,6 +1,7 @@
 """`packed_attention`."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -55,6 +56,7 @@ def test_one_query_for_each_sequence_in_splits(make_packed, check_options, force
     check_options(inputs, **boundaries, causal=True)
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.usefixtures("kernels")
 def test_tokens_outside_every_sequence_may_hold_nan(make_packed):
     inputs, boundaries = make_packed([6, 50, 140], [6, 50, 140], spare=9)
@@ -69,10 +71,24 @@ def test_tokens_outside_every_sequence_may_hold_nan(make_packed):
 
 
 @pytest.mark.usefixtures("kernels")
-def test_bad_boundaries_are_harmless(make_packed, device):
+def test_keys_that_no_query_sees_may_hold_nan(make_packed):
+    """One sequence has no queries, and another has keys before their windows."""
+    (q, k, v), boundaries = make_packed([0, 2, 2, 5], [0, 30, 60, 200])
+
+    def attend(*x):
+        return packed_attention(*x, **boundaries, window=(50, 0), backend="triton")
+
+    expected = output_and_grads(attend, (q, k, v), q)
+    k[30:147] = v[30:147] = torch.nan
+    assert_same_bits(output_and_grads(attend, (q, k, v), q), expected)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_bad_values_in_the_boundaries_are_harmless(make_packed, device):
     inputs, _ = make_packed([0, 140], [0, 150])
     starts_q, starts_k = torch.tensor([[-5, 90, 20, 2**40], [200, -(2**35), 70, 10**6]], device=device)
-    out = packed_attention(*inputs, starts_q, starts_k, causal=True, backend="triton")
+    attend = partial(packed_attention, cu_seqlens_q=starts_q, cu_seqlens_k=starts_k, causal=True, backend="triton")
+    out, *_ = output_and_grads(attend, inputs, inputs[0])
     assert out.abs().max() <= inputs[2].abs().max()
 
 

@@ -1,6 +1,6 @@
 """A call that repeats an earlier one's layouts and options does nothing but launch, and no other call does."""
 
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -8,21 +8,40 @@ import torch
 from kernel_shared import assert_close, testing
 from kernel_shared.repeated_calls import assert_every_parameter_counts
 from kernel_shared.testing import assert_same_bits, output_and_grads, recorded_preparations
-from padded_attn import padded_attention, reference
+from padded_attn import packed_attention, padded_attention, reference
 from padded_attn._attention.call import attend
 from padded_attn._attention.inputs import Inputs, Options
 
 
+def seeded(function):
+    @wraps(function)
+    def call(**arguments):
+        torch.manual_seed(0)
+        return function(**arguments)
+
+    return call
+
+
 @pytest.mark.parametrize("training", [False, True])
 @pytest.mark.usefixtures("kernels")
-def test_every_parameter_counts(device, make_inputs, training):
+def test_every_parameter_counts(device, make_inputs, make_options, training):
     first, second = ([x.requires_grad_(training) for x in make_inputs(keys=20)] for _ in range(2))
     masks = [torch.arange(20, device=device)[None] % step > 0 for step in (3, 4)]
     arguments = dict(zip("qkv", first, strict=True), key_mask=masks[0], scale=0.1)
     changes = dict(zip("qkv", second, strict=True), key_mask=masks[1], query_mask=masks[0])
-    assert_every_parameter_counts(
-        padded_attention, arguments, changes | {"causal": True, "scale": 0.9, "return_lse": True}
-    )
+    changes |= make_options(("causal", "window", "segment_ids", "softcap", "sinks", "bias", "dropout_p"), *first[:2])
+    assert_every_parameter_counts(seeded(padded_attention), arguments, changes | {"scale": 0.9, "return_lse": True})
+
+
+def test_every_parameter_of_a_packed_call_counts(device, make_inputs):
+    def setting(split, causal, scale, window, softcap, dropout_p):
+        tensors = dict(zip("qkv", (x[0].requires_grad_() for x in make_inputs(keys=20)), strict=True))
+        tensors |= {f"cu_seqlens_{side}": torch.tensor([0, split, 20], device=device) for side in "qk"}
+        options = {"causal": causal, "scale": scale, "window": window, "softcap": softcap, "dropout_p": dropout_p}
+        return tensors | options | {"sinks": torch.randn(2, device=device), "return_lse": causal}
+
+    settings = setting(8, False, 0.1, (5, 2), 2.0, 0.1), setting(11, True, 0.9, (4, 2), 3.0, 0.4)
+    assert_every_parameter_counts(seeded(packed_attention), *settings)
 
 
 @pytest.mark.parametrize("mask_shape", [(2, 40), (2, 1, 1, 40)])

@@ -127,6 +127,14 @@ def test_a_mask_with_packed_cross_attention_is_refused(packed_inputs, mask, devi
         PaddedAttentionImpl(**LAYER).forward(*packed_inputs, metadata(attn_mask=mask[:1], extra=extra))
 
 
+@pytest.mark.parametrize("starts", [[0, 12], [0, 12, 12]], ids=str)
+def test_one_whole_sequence_takes_a_mask_and_any_boundaries(packed_inputs, mask, device, starts):
+    extra = packing(starts, 12, device, valid_kv_length=12)
+    for starts_q in (None, extra["cu_seqlens_k"].clone()):
+        fields = metadata(attn_mask=mask[:1], extra=extra | {"cu_seqlens_q": starts_q})
+        assert_attends_to(mask[:1, None, None], packed_inputs, fields)
+
+
 def test_half_of_the_boundaries_is_an_error(packed_inputs):
     with pytest.raises(ValueError, match="both cu_seqlens_q and cu_seqlens_k"):
         PaddedAttentionImpl(**LAYER).forward(*packed_inputs, metadata(extra={"cu_seqlens_q": torch.tensor([0, 12])}))
@@ -210,10 +218,11 @@ def test_the_host_selects_and_runs_the_backend(host, inputs, mask):
 
     impl = backend.get_impl_cls()(**LAYER)
     assert isinstance(impl, host.abstract.AttentionImpl) and not impl.supports_kv_cache_dtype("fp8", "cuda")
-    bias = torch.randn(2, 1, 12, 12, dtype=torch.float64, device=mask.device)
+    bias = torch.randn(2, 1, 12, 12, device=mask.device)
     for form in (mask, mask.float(), mask.long(), bias, bias > -1):
         attn_metadata = backend.get_metadata_cls()(attn_mask=form)
-        expected = host.sdpa.SDPAImpl(**LAYER).forward(*(x.double() for x in inputs), attn_metadata)
+        exact = backend.get_metadata_cls()(attn_mask=form.double() if form is bias else form)
+        expected = host.sdpa.SDPAImpl(**LAYER).forward(*(x.double() for x in inputs), exact)
         assert_close(impl.forward(*inputs, attn_metadata), expected)
 
 

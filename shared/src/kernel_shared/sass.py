@@ -106,6 +106,8 @@ def _execute(instruction: _Instruction, state: _State) -> _State:
         written[target] = sums if len(sums) <= 2 else _UNKNOWN
     elif name in ("STL.64", "LDL.64", "LDL.LU.64", "UIADD3.64"):
         written[_next(target)] = _values(_next(sources[0]), state)
+        if name != "UIADD3.64":
+            written[target] = _values(sources[0], state)
     elif "64" in name or "WIDE" in name:
         written[_next(target)] = _UNKNOWN
     after = {key: values for key, values in (state | written).items() if values != _UNKNOWN}

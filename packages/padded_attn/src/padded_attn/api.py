@@ -97,7 +97,8 @@ def padded_attention(
         log-sum-exp of `-inf`. Tokens that the two masks hide have no effect even if they hold NaN, and get zero
         gradients. Gradients flow from both results to q, k, v, `sinks` and `bias`.
     """
-    if window is None and segment_ids is None and softcap is None and sinks is None and bias is None and dropout_p == 0:
+    unset = window is None and segment_ids is None and softcap is None and sinks is None and bias is None
+    if unset and isinstance(dropout_p, float) and dropout_p == 0:
         results = attend_plain(q, k, v, key_mask, query_mask, Options(causal, scale, return_lse, backend))
     else:
         options = Options(causal, scale, return_lse, backend, False, *split_window(window), softcap, dropout_p)
@@ -173,7 +174,9 @@ def packed_attention(
     its last key.
 
     Returns:
-        `[Tq, HQ, V]`, and with `return_lse` also float32 `[Tq, HQ]`. Tokens outside every sequence are hidden.
+        `[Tq, HQ, V]`, and with `return_lse` also float32 `[Tq, HQ]`. Tokens outside every sequence are hidden, and
+        so are keys that no query of their sequence sees. Sequences share tiles, so a NaN or an infinity in any other
+        token can spread to the neighbouring sequences.
     """
     options = Options(causal, scale, return_lse, backend, False, *split_window(window), softcap, dropout_p)
     results = attend(packed_inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, sinks), options)

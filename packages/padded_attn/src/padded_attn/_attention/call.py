@@ -3,10 +3,11 @@
 from collections.abc import Hashable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import reference
-from .._common.arguments import KERNEL_FLOATS, check_tensor
+from .._common.arguments import KERNEL_FLOATS, check_number, check_tensor
 from .._common.attention.heads import autocast, resolve_scale
 from .._common.dispatch import uses_triton
 from .._common.launch_cache import Tensors, find_call
@@ -25,6 +26,7 @@ def attend(inputs: Inputs, options: Options) -> Any:
         return attend_plain(inputs.q, inputs.k, inputs.v, inputs.key_mask, inputs.query_mask, options)
     q, k, v = autocast(*inputs[:3])
     inputs = Inputs(q, k, v, *inputs[3:])
+    check_number("dropout_p", options.dropout_p)
     if options.dropout_p != 0 and _check_for_kernels(inputs, options):
         inputs = inputs._replace(noise=draw_noise(*as_batches(inputs, options, q, k)))
     key, call = find_call(attend, inputs, options)
@@ -54,6 +56,8 @@ def _check_for_kernels(inputs: Inputs, options: Options) -> bool:
     if not uses_triton(options.backend, inputs.q.device):
         return False
     check_tensor("q", inputs.q, KERNEL_FLOATS)
+    if inputs.bias is not None:
+        check_tensor("bias", inputs.bias, (torch.bool, *KERNEL_FLOATS))
     # Without keys there is nothing to launch, and only the sinks' own log-sum-exp to return.
     return inputs.sinks is None or as_batches(inputs, options, inputs.k)[0].shape[1] > 0
 

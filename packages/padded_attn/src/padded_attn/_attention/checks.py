@@ -1,6 +1,5 @@
 """Refusals and their messages."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -72,8 +71,8 @@ def _check_options(options: Options) -> None:
             check_int(f"window's {name} side, unless None for no limit,", side, minimum=0)
     if options.softcap is not None:
         check_number("softcap", options.softcap)
-        if not 0 < options.softcap < math.inf:
-            raise ValueError(f"softcap must be positive and finite, or None for no cap, got {options.softcap}")
+        if not 1e-30 <= options.softcap <= 1e30:
+            raise ValueError(f"softcap must be from 1e-30 to 1e30, or None for no cap, got {options.softcap}")
     check_number("dropout_p", options.dropout_p)
     if not 0 <= options.dropout_p <= 1:
         raise ValueError(f"dropout_p must be from 0 to 1, got {options.dropout_p}")

@@ -50,6 +50,7 @@ def is_plain(inputs: Inputs, options: Options) -> bool:
         and options.left is None
         and options.right is None
         and options.softcap is None
+        and isinstance(options.dropout_p, (float, int))
         and options.dropout_p == 0
     )
 

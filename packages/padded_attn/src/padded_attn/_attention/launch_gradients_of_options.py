@@ -25,28 +25,27 @@ def launch_grad_bias(this_pass: Pass, tensors: tuple[Tensor, ...], row_data: Ten
     recorder, problem = this_pass.recorder, this_pass.problem
     row, grad_bias = tuning.select_grad_bias(problem), grad_bias[(None,) * (4 - grad_bias.ndim)]
     batch, heads, rows, columns = grad_bias.shape
-    query_tiles, key_tiles = ceil_div(problem.queries, row.block_queries), ceil_div(problem.keys, row.block_keys)
-    jobs, members = batch * heads * query_tiles * key_tiles, problem.batch * problem.heads // (batch * heads)
+    jobs = batch * heads * ceil_div(rows, row.block_queries) * ceil_div(columns, row.block_keys)
+    tiles = ceil_div(problem.queries, row.block_queries) * ceil_div(problem.keys, row.block_keys)
+    members = problem.batch * problem.heads * tiles // jobs
     splits = max(min(MOST_ROUNDS * problem.device.multiprocessors // jobs, members), 1)
-    sum_queries, sum_keys = rows < problem.queries, columns < problem.keys
-    shape = (splits, batch, heads, query_tiles if sum_queries else rows, key_tiles if sum_keys else columns)
-    sums = grad_bias if shape == (1, *grad_bias.shape) else recorder.empty(shape, torch.float32)
+    sums = grad_bias if splits == 1 else recorder.empty((splits, *grad_bias.shape), torch.float32)
     launch_early(
         recorder,
         grad_bias_kernel,
         jobs * splits,
-        *(*map(view, tensors), sums, batch, heads, splits, row_data, row_data.shape[2]),
+        *(*map(view, tensors), sums, batch, heads, members, splits, row_data, row_data.shape[2]),
         **this_pass.common_arguments(),
-        SUM_QUERIES=sum_queries,
-        SUM_KEYS=sum_keys,
+        SUM_QUERIES=rows < problem.queries,
+        SUM_KEYS=columns < problem.keys,
         CONFIG=make_config(problem, row.block_queries, row.block_keys, *tensors),
         num_warps=row.warps,
         num_stages=1,
         enable_fp_fusion=True,
     )
-    if sums is not grad_bias:
+    if splits > 1:
         recorder.run(_sum_into, grad_bias, sums)
 
 
 def _sum_into(result: Tensor, sums: Tensor) -> None:
-    result.copy_(sums.sum_to_size(result.shape))
+    result.copy_(sums.sum(0))

@@ -81,7 +81,7 @@ def _fill_tables(recorder: Recorder, problem: Problem, inputs: Inputs, of_querie
     blocks = ceil_div(max(problem.queries, problem.keys), segments.BLOCK.value)
     if inputs.segment_ids is not None:
         ids = segments.Ids(inputs.segment_ids, inputs.segment_ids.stride(0) * 16, inputs.segment_ids.stride(1))
-        summaries = recorder.empty((problem.batch * blocks, 2), torch.int32)
+        summaries = recorder.empty((problem.batch * blocks, segments.SUMMARY_WORDS.value), torch.int32)
         launch(segments.summarize_ids_kernel, len(summaries), ids, summaries, problem.keys, num_warps=1)
         launch(segments.table_from_ids_kernel, len(summaries), ids, summaries, of_keys, problem.keys, num_warps=16)
     else:

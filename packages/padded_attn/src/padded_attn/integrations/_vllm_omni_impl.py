@@ -42,7 +42,7 @@ class PaddedAttentionImpl(_Impl):
             return padded_attention(query, key, value, **options)
         self._check_metadata(attn_metadata)
         mask, bias = _mask_and_bias(attn_metadata, query, key)
-        starts_q, starts_k = _boundaries(attn_metadata.extra, key)
+        starts_q, starts_k = _boundaries(attn_metadata, key)
         if starts_q is None:
             return padded_attention(query, key, value, mask, bias=bias, **options)
         if mask is None and bias is None:
@@ -93,17 +93,20 @@ def _mask_and_bias(metadata: Any, query: Tensor, key: Tensor) -> tuple[Tensor | 
     return mask, bias
 
 
-def _boundaries(extra: dict[str, Any], key: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
+def _boundaries(metadata: Any, key: Tensor) -> tuple[Tensor, Tensor] | tuple[None, None]:
     """The packed sequences' boundaries, unless they only mark the trailing padding that `valid_kv_length` hides."""
+    extra = metadata.extra
     starts_q, starts_k = extra.get("cu_seqlens_q"), extra.get("cu_seqlens_k")
     if starts_q is None and starts_k is None:
         return None, None
     batch, keys = key.shape[:2]
     valid = extra.get("valid_kv_length")
-    # The boundaries live on the device, so judge by what the host knows. With no padding, three may be two sequences.
+    # The boundaries live on the device, so judge by what the host knows. With no padding, three may be two sequences
+    # under a loose `max_seqlen_k`, so they are read wherever the kernels can.
+    can_read = starts_q is starts_k or (starts_q is not None and starts_k is not None and metadata.attn_mask is None)
     if (
         valid is not None
-        and (valid < keys or batch > 1)
+        and (valid < keys or batch > 1 or not can_read)
         and extra.get("max_seqlen_k", 0) >= valid
         and all(x is None or len(x) <= 3 for x in (starts_q, starts_k))
     ):

@@ -79,8 +79,7 @@ def pair_logits(
         else:
             logits = form_logits(scores, options, bias.to(tl.float32) * LOG2_E)
         if minus_lse is not None:
-            # If a whole row has a bias like -1e9, the rounding of its log-sum-exp could overflow the weights.
-            logits = tl.minimum(logits + minus_lse, 0.0, propagate_nan=tl.PropagateNan.ALL)
+            logits += minus_lse
     return logits
 
 

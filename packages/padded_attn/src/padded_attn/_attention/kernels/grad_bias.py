@@ -1,7 +1,8 @@
 """The bias's gradient is dS, summed over the axes along which the bias is broadcast.
 
-One program owns one tile of pairs, and adds up its *members* in order: the batch rows and heads that share it. With
-several `splits` it takes a share of them. It recomputes dS from the `row_data`, so the other kernels pay nothing.
+One program owns one tile of the bias, and adds up its *members* in order: the batch rows, heads and tiles of pairs
+that share it. With several `splits` it takes a share of them. It recomputes dS from the `row_data`, so the other
+kernels pay nothing.
 """
 
 import triton
@@ -19,7 +20,14 @@ from .tile_lists import Mask
 from .walk import UNSPECIALIZED
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALIZED, "bias_batch", "bias_heads"])
+@triton.jit
+def _take_axis(own: tl.tensor, member: tl.tensor, size: tl.tensor, shared: tl.tensor) -> tl.tuple:
+    """The index along an axis, and what is left of the two numbers. It comes from `member` if the axis is `shared`."""
+    index = tl.where(shared, member, own) % size
+    return index.to(tl.int32), tl.where(shared, own, own // size), tl.where(shared, member // size, member)
+
+
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "bias_batch", "bias_heads", "members"])
 def grad_bias_kernel(
     q: View,
     grad_out: View,
@@ -28,6 +36,7 @@ def grad_bias_kernel(
     sums: tl.tensor,
     bias_batch: tl.tensor,
     bias_heads: tl.tensor,
+    members: tl.tensor,
     splits: tl.tensor,
     row_data: tl.tensor,
     row_length: tl.tensor,
@@ -46,22 +55,22 @@ def grad_bias_kernel(
     SUM_KEYS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
-    """`sums` is `[splits, bias_batch, bias_heads, queries, keys]`, but an axis that is summed counts its tiles."""
+    """`sums` is `[splits, bias_batch, bias_heads, queries, keys]`, where an axis that is summed has size 1."""
     await_earlier_kernels()
     pattern = Pattern(queries, keys, causal_offset, window, query_segments, key_segments)
     query_tiles, key_tiles = tl.cdiv(queries, CONFIG.block_queries), tl.cdiv(keys, CONFIG.block_keys)
-    matrix, key_tile = tl.program_id(0) // key_tiles // query_tiles, tl.program_id(0) % key_tiles
-    query_tile = tl.program_id(0) // key_tiles % query_tiles
-    start, position = query_tile * CONFIG.block_queries, key_tile * CONFIG.block_keys
-    rows, columns = start + tl.arange(0, CONFIG.block_queries), position + tl.arange(0, CONFIG.block_keys)
-    sharing_heads = heads // bias_heads
-    members = batch_heads // bias_batch // bias_heads
+    own_query_tiles, own_key_tiles = 1 if SUM_QUERIES else query_tiles, 1 if SUM_KEYS else key_tiles
+    matrix = tl.program_id(0) // own_key_tiles // own_query_tiles
     first_member, own_members = share_of(members, matrix // bias_heads // bias_batch, splits)
 
     total = tl.full([CONFIG.block_queries, CONFIG.block_keys], 0, tl.float32)
-    for member in range(first_member, first_member + own_members):
-        batch = matrix // bias_heads % bias_batch + member // sharing_heads
-        head = matrix % bias_heads + member % sharing_heads
+    for number in range(first_member, first_member + own_members):
+        key_tile, own, member = _take_axis(tl.program_id(0), number, key_tiles, SUM_KEYS)
+        query_tile, own, member = _take_axis(own, member, query_tiles, SUM_QUERIES)
+        head, own, member = _take_axis(own, member, heads, bias_heads == 1)
+        batch, own, member = _take_axis(own, member, batch_heads // heads, bias_batch == 1)
+        start, position = query_tile * CONFIG.block_queries, key_tile * CONFIG.block_keys
+        rows, columns = start + tl.arange(0, CONFIG.block_queries), position + tl.arange(0, CONFIG.block_keys)
         bias = tl.load(row_field(row_data, batch * heads + head, row_length, BIAS) + rows)
         live, present = bias != float("-inf"), real_keys(pattern, key_mask, batch, columns)
         pairs = Pairs(batch, head, rows[:, None], columns[None, :])
@@ -88,8 +97,10 @@ def grad_bias_kernel(
             total += tl.where(visible, grad_logits, 0.0)
 
     if SUM_QUERIES:
-        total, rows, queries = tl.sum(total, 0, keep_dims=True), query_tile + tl.arange(0, 1), query_tiles
+        total, queries = tl.sum(total, 0, keep_dims=True), 1
     if SUM_KEYS:
-        total, columns, keys = tl.sum(total, 1, keep_dims=True), key_tile + tl.arange(0, 1), key_tiles
-    offsets = (matrix.to(tl.int64) * queries + rows[:, None]) * keys + columns[None, :]
-    tl.store(sums + offsets, total, (rows < queries)[:, None] & (columns < keys)[None, :])
+        total, keys = tl.sum(total, 1, keep_dims=True), 1
+    own_rows = tl.program_id(0) // own_key_tiles % own_query_tiles * CONFIG.block_queries + tl.arange(0, total.shape[0])
+    own_columns = tl.program_id(0) % own_key_tiles * CONFIG.block_keys + tl.arange(0, total.shape[1])
+    offsets = (matrix.to(tl.int64) * queries + own_rows[:, None]) * keys + own_columns[None, :]
+    tl.store(sums + offsets, total, (own_rows < queries)[:, None] & (own_columns < keys)[None, :])

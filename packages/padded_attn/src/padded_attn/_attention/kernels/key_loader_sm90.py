@@ -29,6 +29,7 @@ from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_
 from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.splits import locate_split
 from .pattern import key_labels, query_labels, query_positions, real_keys, real_queries
+from .row_data import takes_part
 from .tile_lists import Mask
 from .walk import Sizes, any_tile, share_of_walk, survey_mask, walk_keys
 
@@ -66,7 +67,7 @@ def load_keys(
         if BACKWARD:
             offsets = (batch.to(gl.int64) * pattern.queries + rows) * sizes.heads + head
             lse = gl.load(sources.lse + offsets, rows < pattern.queries, float("-inf"))
-            real = lse != float("-inf")
+            real = takes_part(lse, CONFIG)
         else:
             real = real_queries(pattern, sources.query_mask, batch, rows)
             if not SINKS:

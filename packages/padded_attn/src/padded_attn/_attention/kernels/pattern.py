@@ -64,10 +64,13 @@ def real_queries(pattern: Pattern, mask: Mask | None, batch: tl.tensor, queries:
 @triton.jit
 def real_keys(pattern: Pattern, mask: Mask | None, batch: tl.tensor, keys: tl.tensor) -> tl.tensor:
     real = is_real(mask, batch, keys, pattern.keys)
+    first_position = pattern.causal_offset
     if pattern.key_segments is not None:
         real &= key_labels(pattern, batch, keys) >= 0
-    elif pattern.window is not None:  # A cache's rows before the first query's window may be stale.
-        real &= keys > pattern.causal_offset - pattern.window
+        first_position += segment_field(pattern.key_segments, batch, keys, pattern.keys, FIRST)
+        first_position += segment_field(pattern.key_segments, batch, keys, pattern.keys, SHIFT)
+    if pattern.window is not None:  # A cache's rows before the first query's window may be stale.
+        real &= keys > first_position - pattern.window
     return real
 
 

@@ -15,6 +15,18 @@ PADDING = tl.constexpr(RESIDENT_TOKENS)
 """The queries are padded to a multiple of this, so that no kernel needs a mask to read or write their data."""
 
 
+_LEAST_BIASED_LSE = tl.constexpr(-1e7)
+
+
+@triton.jit
+def takes_part(lse: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
+    """Whether a query has gradients.
+
+    If a bias like -1e9 hides its whole row, float32 has lost the sum of its weights, and each would come back as 1.
+    """
+    return ~(lse < _LEAST_BIASED_LSE) if CONFIG.pair_bias else lse != float("-inf")
+
+
 @triton.jit
 def row_field(row_data: tl.tensor, batch_head: tl.tensor, row_length: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
     return row_data + (batch_head.to(tl.int64) * ROW_FIELDS + FIELD) * row_length
@@ -39,7 +51,7 @@ def make_row_data(
     rows = start + tl.arange(0, CONFIG.block_queries)
     lse_offsets = (batch.to(tl.int64) * queries + rows) * heads + head
     row_lse = tl.load(lse + lse_offsets, rows < queries, float("-inf"))
-    live = row_lse != float("-inf")
+    live = takes_part(row_lse, CONFIG)
     bias = tl.where(live, row_lse * -LOG2_E, float("-inf"))
     grads = load_rows(head_of(grad_out, batch, head, 0, CONFIG), start, live, CONFIG.value_size, CONFIG.value_width)
     outputs = load_rows(head_of(out, batch, head, 0, CONFIG), start, live, CONFIG.value_size, CONFIG.value_width)

@@ -11,14 +11,15 @@ import triton.language as tl
 from ..._common.attention.early_start import await_earlier_kernels
 
 SEGMENT_FIELDS = tl.constexpr(5)
-LABEL = tl.constexpr(0)  # A query sees only keys with its own. It is negative for a token outside every sequence.
+LABEL = tl.constexpr(0)  # A query sees only keys with its own. It is negative for a token that takes no part.
 FIRST = tl.constexpr(1)
 STOP = tl.constexpr(2)  # The other side's tokens with that label lie between these two.
 SCATTERED = tl.constexpr(3)  # Whether others do too.
 SHIFT = tl.constexpr(4)  # Moves the segment's queries, so that its last one stands at its last key.
 
 BLOCK = tl.constexpr(128)
-_SCANNED_BLOCKS = tl.constexpr(512)
+_SCANNED_BLOCKS = tl.constexpr(128)
+SUMMARY_WORDS = tl.constexpr(3)
 _LARGEST = tl.constexpr(2**31 - 1)
 
 
@@ -68,14 +69,23 @@ def _own_block(length: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit(do_not_specialize=["length"])
 def summarize_ids_kernel(ids: Ids, summaries: tl.tensor, length: tl.tensor) -> None:
-    """For each block, the least and the greatest id whose run starts or ends there. Their low 32 bits will do."""
+    """Of the ids whose runs start or end in a block: the least, the greatest, and whether any lies between.
+
+    Their low 32 bits will do.
+    """
     await_earlier_kernels()
     batch, _, tokens = _own_block(length)
     own = _load_ids(ids, batch, tokens, length).to(tl.int32)
     ends_run = (tokens == length - 1) | _starts_run(ids, batch, tokens + 1, length)
     at_boundary = _starts_run(ids, batch, tokens, length) | ends_run
-    tl.store(summaries + 2 * tl.program_id(0), tl.min(tl.where(at_boundary, own, _LARGEST), 0))
-    tl.store(summaries + 2 * tl.program_id(0) + 1, tl.max(tl.where(at_boundary, own, -_LARGEST - 1), 0))
+    least, greatest = (
+        tl.min(tl.where(at_boundary, own, _LARGEST), 0),
+        tl.max(tl.where(at_boundary, own, -_LARGEST - 1), 0),
+    )
+    summary = summaries + SUMMARY_WORDS * tl.program_id(0)
+    tl.store(summary, least)
+    tl.store(summary + 1, greatest)
+    tl.store(summary + 2, tl.max(((own > least) & (own < greatest)).to(tl.int32), 0))
 
 
 @triton.jit(do_not_specialize=["length"])
@@ -84,12 +94,14 @@ def table_from_ids_kernel(ids: Ids, summaries: tl.tensor, table: tl.tensor, leng
     await_earlier_kernels()
     batch, blocks, tokens = _own_block(length)
     own = _load_ids(ids, batch, tokens, length)
-    least, greatest = tl.min(own.to(tl.int32), 0), tl.max(own.to(tl.int32), 0)
+    low_bits = own.to(tl.int32)[:, None]
     first, last, runs = tokens, tokens, tokens * 0
     for scanned in range(0, blocks, _SCANNED_BLOCKS):
         numbers = scanned + tl.arange(0, _SCANNED_BLOCKS)
-        summary, exists = summaries + 2 * (batch * blocks + numbers), numbers < blocks
-        overlaps = exists & (tl.load(summary, exists, 0) <= greatest) & (tl.load(summary + 1, exists, 0) >= least)
+        summary, exists = summaries + SUMMARY_WORDS * (batch * blocks + numbers), numbers < blocks
+        least, greatest = tl.load(summary, exists, 0)[None, :], tl.load(summary + 1, exists, 0)[None, :]
+        between = (tl.load(summary + 2, exists, 0) != 0)[None, :] & (low_bits > least) & (low_bits < greatest)
+        overlaps = exists & (tl.max((between | (low_bits == least) | (low_bits == greatest)).to(tl.int32), 0) != 0)
         number = scanned - 1
         for _ in range(tl.sum(overlaps.to(tl.int32), 0)):
             number = tl.min(tl.where(overlaps & (numbers > number), numbers, blocks), 0)
@@ -128,6 +140,8 @@ def _table_from_boundaries(
     following = tl.minimum(number + 1, sequences)
     first, stop = _boundary(other_starts, number, other_length), _boundary(other_starts, following, other_length)
     shift = (stop - other_length) - (_boundary(starts, following, length) - length)
+    if not OF_QUERIES:
+        inside &= first < stop
     fields = (tl.where(inside, number, -1), first, stop, tokens * 0, shift if OF_QUERIES else -shift)
     _store_fields(table, length * 0, tokens, length, fields)
 

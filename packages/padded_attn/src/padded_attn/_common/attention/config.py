@@ -118,6 +118,8 @@ class Config(NamedTuple):
     """Divides every batch, token and head stride."""
     precision: str
     optimistic: bool = False
+    pair_bias: bool = False
+    """Whether the caller gave a bias."""
     # The rest is for the Hopper kernels. It starts with a `Pipeline`'s fields.
     block_streamed: int = 0
     first_stages: int = 0
@@ -167,7 +169,8 @@ def make_config(problem: Problem, block_queries: int, block_keys: int, *tensors:
     """`tensors` are all those that the kernel addresses."""
     alignment = math.gcd(8, *[stride for tensor in tensors for stride in used_strides(tensor)[:3]])
     sizes = (problem.key_size, padded_width(problem.key_size), problem.value_size, padded_width(problem.value_size))
-    return Config(block_queries, block_keys, *sizes, alignment, _precision(problem, block_queries))._replace(**others)
+    precision = _precision(problem, block_queries)
+    return Config(block_queries, block_keys, *sizes, alignment, precision)._replace(pair_bias=problem.bias, **others)
 
 
 def _precision(problem: Problem, block_queries: int) -> str:
