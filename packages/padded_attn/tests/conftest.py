@@ -132,17 +132,17 @@ def check_options():
         grad_lse = torch.randn(q.shape[:-1], device=q.device)
 
         def run(function, tensors):
-            leaves = [x.detach().requires_grad_() for x in (*tensors, *map(options.get, learned))]
+            leaves = [x.detach().requires_grad_() for x in tensors]
             torch.manual_seed(1)
             out, lse = function(*leaves[:3], **options | dict(zip(learned, leaves[3:], strict=True)), return_lse=True)
             return out, lse, *torch.autograd.grad((out, lse), leaves, (grad.to(out.dtype), grad_lse.to(lse.dtype)))
 
-        expected = run(getattr(reference, name), [x.double() for x in inputs])
+        expected = run(getattr(reference, name), [x.double() for x in (*inputs, *map(options.get, learned))])
         if (key_mask := options.get("key_mask")) is not None:
             k[key_mask == 0] = v[key_mask == 0] = torch.nan
         if (query_mask := options.get("query_mask")) is not None:
             q[query_mask == 0] = grad[query_mask == 0] = torch.nan
-        actual = run(partial(getattr(padded_attn, name), backend="triton"), (q, k, v))
+        actual = run(partial(getattr(padded_attn, name), backend="triton"), (q, k, v, *map(options.get, learned)))
         for result, got, wanted in zip(("out", "lse", "dq", "dk", "dv", *learned), actual, expected, strict=True):
             # A sink's gradient is one sum of many terms with both signs, each of which holds the output's rounding.
             floor = max(RMS_FLOOR[q.dtype], RMS_FLOOR[got.dtype])
