@@ -17,9 +17,9 @@ torch.cuda.synchronize()
 
 
 def test_hopper_kernels_are_expected_only_on_hopper():
-    anywhere = {
-        f"{name}_kernel" for name in ["tile_lists", "forward", "combine", "backward_dq", "backward_dkdv", "sum_splits"]
-    }
+    plain = ["tile_lists", "forward", "combine", "backward_dq", "backward_dkdv", "sum_splits"]
+    for_options = ["summarize_ids", "table_from_ids", "tables_from_boundaries", "grad_bias", "grad_sinks"]
+    anywhere = {f"{name}_kernel" for name in plain + for_options}
     assert kernel_names("padded_attn", hopper=False) == anywhere
     assert kernel_names("padded_attn", hopper=True) > anywhere | {"forward_kernel_sm90"}
 
