@@ -65,7 +65,7 @@ FEW_ROWS = {
 LONGEST_UNLISTED = 2048
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
-TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 128, 96, 64, 1)
+TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 128, 96, 65, 64, 1)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
