@@ -10,7 +10,12 @@ from unittest import mock
 from ci.compile_kernels import GPUS, compile_package
 from rotary._rotate import tuning
 
-triton.JITFunction.run = lambda *_, **__: mock.MagicMock()
+class ForgetfulKernel(mock.MagicMock):
+    def __call__(self, *_, **__):  # A mock would keep every launch's tensors, which is more than a machine holds.
+        return self.return_value
+
+kernel = ForgetfulKernel()
+triton.JITFunction.run = lambda *_, **__: kernel
 for package in sys.argv[1:]:
     compile_package(package, list(GPUS), every_row=True)
 tuning.HOPPER["unused"] = tuning.Tiles(1, 1, 1)
