@@ -9,7 +9,8 @@ import torch
 import forgetting_attn
 from forgetting_attn import forgetting_attn_decode, reference
 from forgetting_attn._common import internals
-from forgetting_attn._decode import launch, ops, tuning
+from forgetting_attn._common.attention.decode import tuning
+from forgetting_attn._decode import ops
 from kernel_shared import assert_close, testing
 from kernel_shared.testing import assert_same_bits
 
@@ -72,7 +73,7 @@ def test_ragged_lengths(make_step, heads, sizes, dtype):
 
 
 @pytest.mark.parametrize("width", [64, 128, 256])
-@pytest.mark.parametrize("table", ["HOPPER", "PORTABLE", "FLOAT32"])
+@pytest.mark.parametrize("table", ["HOPPER", "HOPPER_TALL", "PORTABLE", "FLOAT32"])
 def test_every_row_of_the_tables(make_step, force_tiles, table, width):
     force_tiles(getattr(tuning, table)[width])
     check(make_step([300], 304, sizes=(width, width), dtype=torch.float32 if table == "FLOAT32" else torch.float16))
@@ -115,8 +116,8 @@ def test_gates_are_not_summed_in_their_own_precision(make_step, backend):
 
 
 def test_more_splits_than_one_step_combines(make_step, force_tiles):
-    force_tiles(tuning.FLOAT32[64]._replace(programs_per_multiprocessor=200, shortest_split=32))
-    check(make_step([32 * (launch._COMBINE_SPLITS + 6) + 5], dtype=torch.float32, gates=(-0.001, 0)))
+    force_tiles(tuning.FLOAT32[64]._replace(programs=200, shortest_split=32))
+    check(make_step([32 * 70 + 5], dtype=torch.float32, gates=(-0.001, 0)))
 
 
 def test_more_requests_than_a_block_of_them(make_step):
@@ -124,7 +125,7 @@ def test_more_requests_than_a_block_of_them(make_step):
 
 
 def test_a_long_request_among_short_ones_gets_most_of_the_programs(make_step, force_tiles, monkeypatch):
-    force_tiles(tuning.PORTABLE[64]._replace(programs_per_multiprocessor=16, shortest_split=256))
+    force_tiles(tuning.PORTABLE[64]._replace(programs=16, shortest_split=256))
     allocated, allocator = [], internals.allocator
 
     def keeping(*layout):
@@ -134,7 +135,7 @@ def test_a_long_request_among_short_ones_gets_most_of_the_programs(make_step, fo
     monkeypatch.setattr(internals, "allocator", keeping)
     check(make_step([3, 2560, 3, 3], heads=(1, 1)))
     _out, _partials, statistics = allocated
-    assert statistics[:, 0].isfinite().sum() == 3 + 10  # Slots that no program wrote hold NaN.
+    assert statistics[:, 0].isfinite().sum() == 10  # Entries that no program wrote hold NaN.
 
 
 def test_packed_caches_through_an_expanded_view(make_step, device):
@@ -168,7 +169,8 @@ def test_empty_tensors(make_inputs, device, backend, batch, capacity, heads):
 @pytest.mark.parametrize(
     ("index", "change", "error", "message"),
     [
-        (0, lambda q: q.expand(-1, 2, -1, -1), ValueError, r"q must have shape \[B, 1, HQ, K\]"),
+        (0, lambda q: q[0], ValueError, r"q must have shape \[B, Sq, HQ, K\]"),
+        (3, lambda _: None, TypeError, "g_cache must be a tensor"),
         (1, lambda k: k.float(), TypeError, "k_cache must have dtype torch.float16"),
         (2, lambda v: v[:, 1:], ValueError, "v_cache must have shape"),
         (3, lambda g: g[..., :1], ValueError, "g_cache must have shape"),

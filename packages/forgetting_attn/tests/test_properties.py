@@ -5,9 +5,11 @@ import itertools
 import pytest
 import torch
 
-from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn, reference
+import forgetting_attn
+from forgetting_attn import count_forgotten, forgetting_attn_decode, parallel_forgetting_attn, reference
 from forgetting_attn._attention import launch_splits, tuning
 from kernel_shared import assert_close
+from kernel_shared.decoding import draw_step, in_float64
 from kernel_shared.testing import assert_same_bits, output_and_grads, prefer_family, runs_hopper_kernels
 
 DTYPES = torch.float16, torch.bfloat16, torch.bfloat16, torch.float32
@@ -92,3 +94,16 @@ def test_decoding(draws, device, make_inputs):
     options = {"seq_start": draws.form(None, starts), "window_size": draws.choice(None, draws.integer(1, capacity))}
     expected = reference.forgetting_attn_decode(*(x.double() for x in tensors), lengths, **options)
     assert_close(forgetting_attn_decode(*tensors, lengths, **options, backend="triton"), expected)
+
+
+def test_paged_decoding(draws, device, monkeypatch):
+    step = draw_step(forgetting_attn, draws, device, monkeypatch, draws.choice(*GATES))
+    window_size = draws.form(None, draws.integer(1, 500))
+    expected = reference.forgetting_attn_decode(**in_float64(step), window_size=window_size)
+    assert_close(forgetting_attn_decode(**step, window_size=window_size, backend="triton"), expected)
+
+    of_gates = {name: step[name] for name in ("g_cache", "cache_seqlens", "seq_start", "block_table")}
+    options = {"key_heads": step["k_cache"].shape[2], "prune_tol": 0.1}
+    counts = count_forgotten(**of_gates, logit_bound=1, **options, backend="triton")
+    fewest, most = (reference.count_forgotten(**of_gates, logit_bound=bound, **options) for bound in (1.01, 1))
+    assert ((fewest <= counts) & (counts <= most)).all()

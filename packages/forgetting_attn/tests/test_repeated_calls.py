@@ -41,7 +41,10 @@ def test_every_parameter_of_decoding_counts(make_inputs, indices):
     names = ("q", "k_cache", "v_cache", "g_cache")
     first, second = (dict(zip(names, make_inputs(keys=20, queries=1), strict=True)) for _ in range(2))
     changes = {"cache_seqlens": indices(9), "scale": 0.9, "window_size": 5, "seq_start": indices(4)}
-    assert_every_parameter_counts(forgetting_attn_decode, first | {"cache_seqlens": indices(18)}, second | changes)
+    changes |= {"block_table": indices([-1]), "cu_seqlens_q": indices(0, 0)}
+    first |= {"cache_seqlens": indices(18), "cu_seqlens_q": indices(0, 1)}
+    first["q"], second["q"] = first["q"][0], second["q"][0]
+    assert_every_parameter_counts(forgetting_attn_decode, first, second | changes)
 
 
 @pytest.mark.usefixtures("kernels")

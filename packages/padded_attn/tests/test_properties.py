@@ -2,6 +2,10 @@
 
 import torch
 
+import padded_attn
+from kernel_shared import assert_close
+from kernel_shared.accuracy import RMS_FLOOR
+from kernel_shared.decoding import draw_step, in_float64
 from kernel_shared.testing import prefer_family, runs_hopper_kernels
 from padded_attn._attention import tuning
 
@@ -73,3 +77,13 @@ def test_options(draws, device, make_inputs, check_options, monkeypatch, force_s
         runs = (torch.rand(batch, keys, device=device) < draws.choice(2, 20) / keys).cumsum(1)
         options["segment_ids"] = runs % draws.choice(3, keys)
     check_options(inputs, torch.finfo(dtype).eps / 16 + 1e-6, **options)
+
+
+def test_paged(draws, device, monkeypatch):
+    step = draw_step(padded_attn, draws, device, monkeypatch)
+    step["sinks"] = draws.form(None, 2 * torch.randn(step["q"].shape[-2], device=device))
+    step |= {"window": draws.form(None, (draws.integer(0, 500), None)), "softcap": draws.form(None, 2.0)}
+    out, lse = padded_attn.paged_attention(**step, return_lse=True, backend="triton")
+    expected_out, expected_lse = padded_attn.reference.paged_attention(**in_float64(step), return_lse=True)
+    assert_close(out, expected_out)
+    assert_close(lse, expected_lse, rms=RMS_FLOOR[out.dtype], name="lse")

@@ -1,6 +1,6 @@
 """Forgetting Transformer attention in Triton."""
 
 from . import reference
-from .api import forgetting_attn_decode, parallel_forgetting_attn, pruned_share
+from .api import count_forgotten, forgetting_attn_decode, parallel_forgetting_attn, pruned_share
 
-__all__ = ["forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share", "reference"]
+__all__ = ["count_forgotten", "forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share", "reference"]

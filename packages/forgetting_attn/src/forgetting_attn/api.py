@@ -6,11 +6,12 @@ from . import reference
 from ._attention.checks import check_attention
 from ._attention.ops import FORWARD, PRUNED_SHARE, Options
 from ._common.arguments import KERNEL_FLOATS, check_tensor
+from ._common.attention.decode.step import Step
 from ._common.attention.heads import autocast, resolve_scale
 from ._common.dispatch import Backend, uses_triton
 from ._common.launch_cache import find_call
-from ._decode.checks import check_decode
-from ._decode.ops import DECODE
+from ._decode.checks import check_count_forgotten, check_decode
+from ._decode.ops import COUNT_FORGOTTEN, DECODE, ForgettingOptions
 from ._decode.ops import Options as DecodeOptions
 
 
@@ -69,37 +70,91 @@ def forgetting_attn_decode(
     *,
     window_size: int | None = None,
     seq_start: Tensor | None = None,
+    block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
     backend: Backend = None,
 ) -> Tensor:
-    """The last row of `parallel_forgetting_attn` for each request, from preallocated caches.
+    """The last rows of `parallel_forgetting_attn` for each request, from preallocated caches.
 
     Args:
-        q: `[B, 1, HQ, K]` in fp16, bf16 or fp32.
+        q: `[B, Sq, HQ, K]` in fp16, bf16 or fp32, or `[T, HQ, K]` with `cu_seqlens_q`. A request's last query stands
+            at its last key.
         k_cache: `[B, Tmax, H, K]`. HQ is a multiple of H, and K is from 1 to 256.
         v_cache: `[B, Tmax, H, V]`. V is from 1 to 256.
         g_cache: `[B, Tmax, HQ]`, each token's own log forget gate (not a running sum), in any float dtype.
-        cache_seqlens: `[B]`, how many rows of each cache are live, the new token included. It is clamped to
-            `[0, Tmax]`. The other rows are not read.
+        cache_seqlens: `[B]`, how many rows of each cache are live, the new tokens included. It is clamped to
+            `[0, Tmax]`. The other rows have no effect, even as NaN.
         scale: Defaults to `K ** -0.5`.
-        window_size: Only this many of the newest keys are seen.
-        seq_start: `[B]`, the first real row of each left-padded cache.
+        window_size: A query sees only this many keys, its own included.
+        seq_start: `[B]` or `[B, H]`, the first row that is seen: after left padding, or from `count_forgotten`.
+        block_table: `[B, N]`. With it the caches are `[pages, P, ...]`, where P is a power of two, and Tmax is N x P.
+            Token t of request b is row `t % P` of page `block_table[b, t // P]`. A page outside the pool is hidden,
+            and so are its gates.
+        cu_seqlens_q: `[B + 1]`, never decreasing. Request b has the queries from entry b up to entry b + 1, if any.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
 
     Returns:
-        `[B, 1, HQ, V]` in q's dtype, with zeros for a request that sees no key. It never requires a gradient.
+        q's shape and dtype with V features. A query that sees no key, or belongs to no request, gives zeros. It never
+        requires a gradient.
     """
     q, k_cache, v_cache = autocast(q, k_cache, v_cache)
-    tensors, options = (
-        (q, k_cache, v_cache, g_cache, cache_seqlens, seq_start),
-        DecodeOptions(scale, window_size, backend),
-    )
+    tensors = (q, k_cache, v_cache, g_cache, cache_seqlens, seq_start, block_table, cu_seqlens_q)
+    options = DecodeOptions(scale, window_size, backend)
     key, call = find_call(forgetting_attn_decode, tensors, options)
     if call is None:
-        check_decode(*tensors, options)
+        check_decode(Step(*tensors), options)
         if not uses_triton(backend, q.device):
-            return reference.forgetting_attn_decode(*tensors[:5], scale, window_size=window_size, seq_start=seq_start)
+            return reference.forgetting_attn_decode(
+                *tensors[:5],
+                scale,
+                window_size=window_size,
+                seq_start=seq_start,
+                block_table=block_table,
+                cu_seqlens_q=cu_seqlens_q,
+            )
         check_tensor("q", q, KERNEL_FLOATS)
         call = DECODE.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
+    return call(*tensors)[0]
+
+
+def count_forgotten(
+    g_cache: Tensor,
+    cache_seqlens: Tensor,
+    logit_bound: float,
+    key_heads: int,
+    *,
+    seq_start: Tensor | None = None,
+    block_table: Tensor | None = None,
+    prune_tol: float = 2**-24,
+    backend: Backend = None,
+) -> Tensor:
+    """How many of each request's oldest keys have a total softmax weight that is provably below `prune_tol`.
+
+    That holds for the query of the newest token that `cache_seqlens` counts, and for every later one. So pass the
+    result to `forgetting_attn_decode` as `seq_start` for as many steps as you like, and free the pages that lie wholly
+    before `result.amin(1)`. It requires that no gate is positive, which `logsigmoid` ensures.
+
+    Args:
+        logit_bound: At least `abs(scale * q.k)` for every query and key. If both have an RMS of at most 1, as
+            QK-norm without weights gives, that is `scale * K`.
+        key_heads: H. A key is forgotten once all the query heads of its group have forgotten it.
+        seq_start: `[B]` or `[B, H]`. No earlier gate is read. Once pages have been freed, pass the previous result.
+
+    The other arguments are those of `forgetting_attn_decode` and `parallel_forgetting_attn`.
+
+    Returns:
+        int32 `[B, H]`, at least `seq_start`. The newest key is never forgotten.
+    """
+    tensors = (g_cache, cache_seqlens, seq_start, block_table)
+    options = ForgettingOptions(logit_bound, key_heads, prune_tol, backend)
+    key, call = find_call(count_forgotten, tensors, options)
+    if call is None:
+        check_count_forgotten(*tensors, options)
+        if not uses_triton(backend, g_cache.device):
+            return reference.count_forgotten(
+                *tensors[:2], logit_bound, key_heads, seq_start=seq_start, block_table=block_table, prune_tol=prune_tol
+            )
+        call = COUNT_FORGOTTEN.prepare(key, tensors, options)
     return call(*tensors)[0]
 
 

@@ -8,11 +8,14 @@ from torch import Tensor
 from ._attention.checks import check_attention
 from ._attention.ops import Options
 from ._attention.reference_pruning import count_tiles
+from ._common.attention.decode.reference import as_batch, as_given, live_keys, unpaged
+from ._common.attention.decode.step import Step
 from ._common.attention.heads import autocast, resolve_scale, without_autocast
-from ._decode.checks import check_decode
+from ._decode.checks import check_count_forgotten, check_decode
+from ._decode.ops import ForgettingOptions
 from ._decode.ops import Options as DecodeOptions
 
-__all__ = ["forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share"]
+__all__ = ["count_forgotten", "forgetting_attn_decode", "parallel_forgetting_attn", "pruned_share"]
 
 
 def parallel_forgetting_attn(
@@ -43,7 +46,7 @@ def parallel_forgetting_attn(
     if window_size is not None:
         first_key = first_key.maximum(queries - min(window_size, k.shape[1]) + 1)
     visible = (keys <= queries[:, None]) & (keys >= first_key[:, None]) & real[:, None] & real[:, queries, None]
-    return _attend(q, k, v, g, visible, resolve_scale(scale, q))
+    return _attend(q, k, v, g, visible[:, None], resolve_scale(scale, q))
 
 
 def forgetting_attn_decode(
@@ -56,20 +59,42 @@ def forgetting_attn_decode(
     *,
     window_size: int | None = None,
     seq_start: Tensor | None = None,
+    block_table: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
 ) -> Tensor:
-    """See `forgetting_attn_decode` in the package."""
+    """See `forgetting_attn_decode` in the package. With `cu_seqlens_q` it holds a matrix for each request."""
     q, k_cache, v_cache = autocast(q, k_cache, v_cache)
-    check_decode(q, k_cache, v_cache, g_cache, cache_seqlens, seq_start, DecodeOptions(scale, window_size))
-    capacity = k_cache.shape[1]
-    keys = torch.arange(capacity, device=q.device)
-    stop = cache_seqlens.clamp(0, capacity)[:, None]
-    visible = keys < stop
+    step = Step(q, k_cache, v_cache, g_cache, cache_seqlens, seq_start, block_table, cu_seqlens_q)
+    check_decode(step, DecodeOptions(scale, window_size))
+    q, visible = as_batch(step, window_size)
+    k, v, g = (unpaged(cache, block_table) for cache in (k_cache, v_cache, g_cache))
+    return as_given(step, _attend(q, k, v, g, visible, resolve_scale(scale, q)), 0)
+
+
+def count_forgotten(
+    g_cache: Tensor,
+    cache_seqlens: Tensor,
+    logit_bound: float,
+    key_heads: int,
+    *,
+    seq_start: Tensor | None = None,
+    block_table: Tensor | None = None,
+    prune_tol: float = 2**-24,
+) -> Tensor:
+    """See `count_forgotten` in the package. The kernel rounds towards keeping, and so may count a few keys fewer."""
+    options = ForgettingOptions(logit_bound, key_heads, prune_tol)
+    check_count_forgotten(g_cache, cache_seqlens, seq_start, block_table, options)
+    gates = unpaged(g_cache, block_table).double().mT.unflatten(1, (key_heads, g_cache.shape[2] // key_heads))
+    live = live_keys(g_cache, cache_seqlens, seq_start, block_table)[:, :, None]
+    sums, counts = gates.where(live, 0).flip(-1).cumsum(-1).flip(-1), torch.arange(gates.shape[3], device=gates.device)
+    # As logarithms, since a large bound would overflow.
+    forgotten = (2 * logit_bound + sums + counts.double().log() < sums.new_tensor(prune_tol).log()).all(2)
+    found = counts.where(forgotten & (counts < cache_seqlens[:, None, None]), 0)
+    result = torch.nn.functional.pad(found, (1, 0)).amax(2)
     if seq_start is not None:
-        visible = visible & (keys >= seq_start[:, None])
-    if window_size is not None:
-        visible = visible & (keys >= stop - min(window_size, capacity))
-    q, k, v, g = (x.detach() for x in (q, k_cache, v_cache, g_cache))
-    return _attend(q, k, v, g, visible[:, None], resolve_scale(scale, q))
+        stops = cache_seqlens.clamp(0, gates.shape[3])[:, None]
+        result = result.maximum((seq_start[:, None] if seq_start.ndim == 1 else seq_start).minimum(stops))
+    return result.int()
 
 
 def pruned_share(
@@ -108,17 +133,17 @@ def pruned_share(
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, g: Tensor, visible: Tensor, scale: float) -> Tensor:
-    """`visible [B or 1, Tq, Tk]` holds one run of keys for each query, which ends at the query's own key."""
+    """`visible` is `[B or 1, H or 1, Tq, Tk]`. A gate counts for the queries that see its token."""
     dtype, exact = q.dtype, torch.promote_types(q.dtype, torch.float32)
     group = q.shape[2] // max(k.shape[2], 1)
     # Tokens that take no part may hold NaN, which a weight of zero would not remove.
-    q = q.to(exact).where(visible.any(2)[..., None, None], 0)
-    k, v = (x.to(exact).where(visible.any(1)[..., None, None], 0).repeat_interleave(group, 2) for x in (k, v))
-    visible = visible[:, None]
+    k, v = (x.to(exact).where(visible.any(2).mT[..., None], 0).repeat_interleave(group, 2) for x in (k, v))
+    visible = visible if visible.shape[1] == 1 else visible.repeat_interleave(group, 1)
+    q = q.to(exact).where(visible.any(3).mT[..., None], 0)
 
     # Each row sums its own gates back from the diagonal. A difference of two running sums would cancel.
     next_gate = g.to(exact).transpose(1, 2).roll(-1, -1)[:, :, None]
-    has_next = visible & torch.cat((visible[..., 1:], torch.zeros_like(visible[..., :1])), -1)
+    has_next = torch.cat((visible[..., 1:], torch.zeros_like(visible[..., :1])), -1)
     decay = next_gate.where(has_next, 0).flip(-1).cumsum(-1).flip(-1)
 
     with without_autocast(q.device):

@@ -1,7 +1,15 @@
 """Attention with padding anywhere, read straight from the masks."""
 
 from . import reference
-from .api import packed_attention, padded_attention
+from .api import packed_attention, padded_attention, paged_attention
 from .backends import AttentionMetadata, FlashAttentionImpl, SDPAImpl
 
-__all__ = ["AttentionMetadata", "FlashAttentionImpl", "SDPAImpl", "packed_attention", "padded_attention", "reference"]
+__all__ = [
+    "AttentionMetadata",
+    "FlashAttentionImpl",
+    "SDPAImpl",
+    "packed_attention",
+    "padded_attention",
+    "paged_attention",
+    "reference",
+]

@@ -4,10 +4,18 @@ from typing import Literal, overload
 
 from torch import Tensor
 
+from . import reference
 from ._attention.call import attend, attend_plain
 from ._attention.checks import packed_inputs, split_window
 from ._attention.inputs import Inputs, Options
-from ._common.dispatch import Backend
+from ._common.arguments import KERNEL_FLOATS, check_tensor
+from ._common.attention.decode.step import Step
+from ._common.attention.heads import autocast, resolve_scale
+from ._common.dispatch import Backend, uses_triton
+from ._common.launch_cache import find_call
+from ._decode.checks import check_decode
+from ._decode.ops import DECODE
+from ._decode.ops import Options as DecodeOptions
 
 
 @overload
@@ -180,4 +188,104 @@ def packed_attention(
     """
     options = Options(causal, scale, return_lse, backend, False, *split_window(window), softcap, dropout_p)
     results = attend(packed_inputs(q, k, v, cu_seqlens_q, cu_seqlens_k, sinks), options)
+    return results if return_lse else results[0]
+
+
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    seq_start: Tensor | None = None,
+    return_lse: Literal[False] = False,
+    backend: Backend = None,
+) -> Tensor: ...
+
+
+@overload
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    seq_start: Tensor | None = None,
+    return_lse: Literal[True],
+    backend: Backend = None,
+) -> tuple[Tensor, Tensor]: ...
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    seq_start: Tensor | None = None,
+    return_lse: bool = False,
+    backend: Backend = None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Causal attention of each request's new tokens to its cache, which already holds them.
+
+    One call takes single tokens, speculative tokens and chunks of prompts in any mix. Lengths and tables are read only
+    on the GPU, so a CUDA graph sees them when they are edited in place.
+
+    Args:
+        q: `[B, Sq, HQ, K]`, or `[T, HQ, K]` with `cu_seqlens_q`. A request's last query stands at its last key.
+        k_cache: `[pages, P, H, K]`, where P is a power of two.
+        v_cache: `[pages, P, H, V]`.
+        block_table: int32 or int64 `[B, N]`. Token t of request b is row `t % P` of page `block_table[b, t // P]`. A
+            page outside the pool is hidden. With `None`, request b has page b. With that or N = 1, P may be any size.
+        cache_seqlens: `[B]`, each request's tokens, the new ones included. It is clamped to `[0, N x P]`. Other rows of
+            the caches have no effect, even as NaN.
+        cu_seqlens_q: `[B + 1]`, never decreasing. Request b has the queries from entry b up to entry b + 1, if any.
+        seq_start: `[B]` or `[B, H]`, the first token that is seen, as after left padding.
+
+    The other arguments are those of `padded_attention`. Pages that lie before every query's window are not read.
+
+    Returns:
+        q's shape and dtype with V features, and with `return_lse` also float32 without that axis. A query that belongs
+        to no request, or sees no key and has no sink, gives zeros and a log-sum-exp of `-inf`. There is no gradient.
+    """
+    q, k_cache, v_cache = autocast(q, k_cache, v_cache)
+    left, right = split_window(window)
+    tensors = (q, k_cache, v_cache, cache_seqlens, seq_start, block_table, cu_seqlens_q, sinks)
+    options = DecodeOptions(scale, left, softcap, right, return_lse, backend)
+    key, call = find_call(paged_attention, tensors, options)
+    if call is None:
+        check_decode(Step(*tensors[:3], None, *tensors[3:7]), sinks, options)
+        if not uses_triton(backend, q.device):
+            return reference.paged_attention(
+                *(q, k_cache, v_cache, block_table, cache_seqlens),
+                cu_seqlens_q=cu_seqlens_q,
+                scale=scale,
+                window=window,
+                softcap=softcap,
+                sinks=sinks,
+                seq_start=seq_start,
+                return_lse=return_lse,
+            )
+        check_tensor("q", q, KERNEL_FLOATS)
+        call = DECODE.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
+    results = call(*tensors)
     return results if return_lse else results[0]

@@ -6,9 +6,13 @@ from torch import Tensor
 from ._attention import checks
 from ._attention.dropout import draw_factors
 from ._attention.inputs import Inputs, Options
+from ._common.attention.decode.reference import as_batch, as_given, unpaged
+from ._common.attention.decode.step import Step
 from ._common.attention.heads import autocast, resolve_scale, without_autocast
+from ._decode.checks import check_decode
+from ._decode.ops import Options as DecodeOptions
 
-__all__ = ["packed_attention", "padded_attention"]
+__all__ = ["packed_attention", "padded_attention", "paged_attention"]
 
 # So a mask made with `torch.finfo(dtype).min` hides in bf16 and float32, as one made with -inf does.
 _HIDING_BIAS = -2.08e38
@@ -74,6 +78,36 @@ def packed_attention(
     visible = _in_window(positions, k.shape[0], options) & (row_ends[:, None] == column_ends)
     out, lse = _attend(Inputs(q[None], k[None], v[None], None, inside[None], sinks), visible[None], options)
     return (out[0], lse[0]) if return_lse else out[0]
+
+
+def paged_attention(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor,
+    *,
+    cu_seqlens_q: Tensor | None = None,
+    scale: float | None = None,
+    window: tuple[int | None, int | None] | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    seq_start: Tensor | None = None,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """See `paged_attention` in the package. With `cu_seqlens_q` it holds a matrix for each request."""
+    q, k_cache, v_cache = autocast(q, k_cache, v_cache)
+    left, right = checks.split_window(window)
+    step = Step(q, k_cache, v_cache, None, cache_seqlens, seq_start, block_table, cu_seqlens_q)
+    check_decode(step, sinks, DecodeOptions(scale, left, softcap, right, return_lse))
+    q, visible = as_batch(step, None if left is None else left + 1)
+    # With a start for each key head, the rest of what is visible goes in as a mask.
+    of_heads = visible.repeat_interleave(q.shape[2] // max(visible.shape[1], 1), 1) if visible.shape[1] > 1 else None
+    k, v = (unpaged(x, block_table).where(visible.any(2).mT[..., None], 0) for x in (k_cache, v_cache))
+    inputs = Inputs(q, k, v, sinks=None if sinks is None else sinks.detach(), bias=of_heads)
+    out, lse = _attend(inputs, visible.any(1), Options(True, scale, softcap=softcap))
+    out, lse = as_given(step, out, 0), as_given(step, lse, -torch.inf)
+    return (out, lse) if return_lse else out
 
 
 def _in_window(positions: Tensor, keys: int, options: Options) -> Tensor:

@@ -1,1 +1,1 @@
-"""Attention of one new token to a cache."""
+"""Attention of new tokens to a cache. `_common/attention/decode` has its kernels."""

@@ -2,31 +2,36 @@
 
 from torch import Tensor
 
-from .._attention.checks import check_gated_heads
-from .._common.arguments import FLOATS, INDICES, check_shape, check_tensor
-from .ops import Options
+from .._attention.checks import check_prune_tol
+from .._common.arguments import FLOATS, check_int, check_number, check_shape, check_tensor
+from .._common.attention.decode.step import Step, check_requests, check_step
+from .ops import ForgettingOptions, Options
 
 
-def check_decode(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor,
+def check_decode(step: Step, options: Options) -> None:
+    check_tensor("g_cache", step.g_cache)
+    check_step(step, options.scale)
+    if options.window_size is not None:
+        check_int("window_size", options.window_size, minimum=1)
+
+
+def check_count_forgotten(
     g_cache: Tensor,
     cache_seqlens: Tensor,
     seq_start: Tensor | None,
-    options: Options,
+    block_table: Tensor | None,
+    options: ForgettingOptions,
 ) -> None:
-    # The caches are checked under their own names first. The common checks would call them k, v and g.
-    check_tensor("q", q, FLOATS)
-    check_shape("q", q, "B, 1, HQ, K", (None, 1, None, None))
-    batch, _, heads, key_size = q.shape
-    check_tensor("k_cache", k_cache, (q.dtype,), q.device)
-    check_shape("k_cache", k_cache, "B, Tmax, H, K", (batch, None, None, key_size))
-    _, capacity, key_heads, _ = k_cache.shape
-    check_tensor("v_cache", v_cache, (q.dtype,), q.device)
-    check_shape("v_cache", v_cache, "B, Tmax, H, V", (batch, capacity, key_heads, None))
-    check_tensor("g_cache", g_cache, FLOATS, q.device)
-    check_shape("g_cache", g_cache, "B, Tmax, HQ", (batch, capacity, heads))
-    check_tensor("cache_seqlens", cache_seqlens, INDICES, q.device)
-    check_shape("cache_seqlens", cache_seqlens, "B", (batch,))
-    check_gated_heads(q, k_cache, v_cache, g_cache, options.scale, options.window_size, seq_start)
+    check_tensor("g_cache", g_cache, FLOATS)
+    check_shape("g_cache", g_cache, "B, Tmax, HQ" if block_table is None else "pages, P, HQ", (None, None, None))
+    check_int("key_heads", options.key_heads, minimum=1)
+    if g_cache.shape[2] % options.key_heads != 0:
+        raise ValueError(f"key_heads must divide g_cache's {g_cache.shape[2]} heads, got {options.key_heads}")
+    check_number("logit_bound", options.logit_bound)
+    if not options.logit_bound >= 0:
+        raise ValueError(f"logit_bound must be at least 0, got {options.logit_bound}")
+    check_prune_tol(options.prune_tol)
+    check_tensor("cache_seqlens", cache_seqlens)
+    check_shape("cache_seqlens", cache_seqlens, "B", (None,))
+    batch = (g_cache if block_table is None else cache_seqlens).shape[0]
+    check_requests(cache_seqlens, seq_start, block_table, g_cache, batch, options.key_heads)

@@ -1,72 +1,52 @@
 """The launches of decoding."""
 
+import math
+from typing import Any
+
 from torch import Tensor
 
-from .._common.attention.config import describe, make_config
-from .._common.attention.launch import empty_partials, view
+from .._common.attention.decode.launch import MOST_KEYS, as_pool, gate_view, launch_decode
+from .._common.attention.decode.reference import capacity
+from .._common.attention.decode.step import Step
+from .._common.attention.early_start import launch_early
 from .._common.attention.logits import LogitOptions
-from .._common.attention.tiles import View
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
-from .._common.sizes import ceil_div, next_power_of_two
-from . import tuning
-from .kernels.combine import combine_kernel
-from .kernels.decode import decode_kernel
-from .kernels.schedule import BLOCK_REQUESTS, Positions
-from .ops import Options
+from .._common.sizes import next_power_of_two
+from .kernels.count_forgotten import count_forgotten_kernel
+from .ops import ForgettingOptions
 
-_MOST_ROWS = 16
-"""Query heads in one program. A larger group takes several programs, which share their keys through L2."""
-_COMBINE_SPLITS = 64
-_COMBINE_FEATURES = 64
+_GATES_PER_STEP = 2048
+_MOST_HEADS_PER_STEP = 8
 
 
-def decode(
+def decode(recorder: Recorder, *arguments: Any) -> None:
+    """Takes the fields of `Step`, the output and the options."""
+    *tensors, out, options = arguments
+    check_interpreter("forgetting_attn_decode", out.dtype)
+    launch_decode(recorder, Step(*tensors), out, None, options.window_size, LogitOptions(float(options.scale)))
+
+
+def count_forgotten(
     recorder: Recorder,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
+    g_cache: Tensor,
     cache_seqlens: Tensor,
     seq_start: Tensor | None,
-    out: Tensor,
-    options: Options,
+    block_table: Tensor | None,
+    counts: Tensor,
+    options: ForgettingOptions,
 ) -> None:
-    check_interpreter("forgetting_attn_decode", q.dtype)
-    if out.numel() == 0 or k.shape[1] == 0:
-        recorder.run(Tensor.zero_, out)
+    if counts.numel() == 0:
         return
-    problem = describe(recorder.device, q, k, v)
-    batch, heads, group, capacity = problem.batch, problem.heads, problem.group, problem.keys
-    tiles = tuning.select_tiles(problem.device, q.dtype, problem.width)
-    rows = min(next_power_of_two(group), _MOST_ROWS)
-    head_blocks = heads // group * ceil_div(group, rows)
-    window = min(options.window_size or capacity, capacity)
-
-    request_blocks, block_requests = ceil_div(batch, BLOCK_REQUESTS.value), min(batch, BLOCK_REQUESTS.value)
-    spare_slots = ceil_div(problem.device.multiprocessors * tiles.programs_per_multiprocessor, head_blocks)
-    slots = min(spare_slots + block_requests, block_requests * ceil_div(window, tiles.shortest_split))
-
-    q_rows = q.transpose(1, 2)
-    config = make_config(problem, rows, tiles.block_keys, q_rows, k, v)
-    entries, width = request_blocks * heads * slots, config.value_width
-    shared_arguments = (
-        empty_partials(recorder, entries, width),
-        *[None if x is None else Positions(x, x.stride(0)) for x in (cache_seqlens, seq_start)],
-        *(batch, capacity, window, spare_slots, tiles.shortest_split, slots, heads),
-    )
-    recorder.launch(
-        decode_kernel,
-        request_blocks * slots * head_blocks,
-        *map(view, (q_rows, k, v)),
-        View(g, g.stride(0), g.stride(1), g.stride(2), 0),
-        *(*shared_arguments, group, LogitOptions(float(options.scale)), config),
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
+    group = g_cache.shape[2] // options.key_heads
+    block_heads = min(next_power_of_two(max(group, 1)), _MOST_HEADS_PER_STEP)
+    limit = (math.log(options.prune_tol) if options.prune_tol > 0 else -math.inf) - 2 * options.logit_bound
+    launch_early(
+        *(recorder, count_forgotten_kernel, counts.numel(), gate_view(g_cache), counts),
+        *[x if x is None else recorder.contiguous(x) for x in (cache_seqlens, seq_start)],
+        options.key_heads if seq_start is not None and seq_start.ndim == 2 else 1,
+        *(min(capacity(g_cache, block_table), MOST_KEYS), options.key_heads, group, float(limit)),
+        *(*as_pool(recorder, g_cache, block_table), block_heads, _GATES_PER_STEP // block_heads),
+        num_warps=8,
         enable_fp_fusion=True,
-    )
-    features = min(width, _COMBINE_FEATURES)
-    grid, sizes = (batch * heads, ceil_div(problem.value_size, features)), (problem.value_size, width)
-    recorder.launch(
-        combine_kernel, grid, out, *shared_arguments, *sizes, _COMBINE_SPLITS, features, enable_fp_fusion=True
     )

@@ -36,7 +36,7 @@ def check_attention(inputs: Inputs, options: Options) -> None:
         _check_packing(inputs)
     q, k, v = as_batches(inputs, options, *inputs[:3])
     check_heads(q, k, v, options.scale)
-    _check_options(options)
+    check_options(options)
     batch, queries, heads, keys = *q.shape[:3], k.shape[1]
     if inputs.query_mask is not None:
         _check_mask_type("query_mask", inputs.query_mask, q.device)
@@ -52,9 +52,7 @@ def check_attention(inputs: Inputs, options: Options) -> None:
         if queries != keys:
             raise ValueError(f"segment_ids needs as many queries as keys, got {queries} and {keys}")
         check_shape("segment_ids", inputs.segment_ids, "B, S", (batch, keys))
-    if inputs.sinks is not None:
-        check_tensor("sinks", inputs.sinks, FLOATS, q.device)
-        check_shape("sinks", inputs.sinks, "HQ", (heads,))
+    check_sinks(inputs.sinks, q)
     if inputs.bias is not None:
         check_tensor("bias", inputs.bias, (torch.bool, *FLOATS), q.device)
         full, shape = (batch, heads, queries, keys), inputs.bias.shape
@@ -63,7 +61,13 @@ def check_attention(inputs: Inputs, options: Options) -> None:
             raise ValueError(f"bias must broadcast to [B, HQ, Sq, Sk] = {list(full)}, got {list(shape)}")
 
 
-def _check_options(options: Options) -> None:
+def check_sinks(sinks: Tensor | None, q: Tensor) -> None:
+    if sinks is not None:
+        check_tensor("sinks", sinks, FLOATS, q.device)
+        check_shape("sinks", sinks, "HQ", (q.shape[-2],))
+
+
+def check_options(options: Options) -> None:
     check_flag("causal", options.causal)
     check_flag("return_lse", options.return_lse)
     for name, side in (("left", options.left), ("right", options.right)):

@@ -38,14 +38,19 @@ def describe_call(recorder: Recorder, inputs: Inputs, options: Options, *others:
     )
 
 
+def scale_cap_and_sinks(
+    recorder: Recorder, dtype: torch.dtype, scale: float, softcap: float | None, sinks: Tensor | None
+) -> LogitOptions:
+    result = LogitOptions(float(scale), sinks=None if sinks is None else recorder.contiguous(sinks))
+    if softcap is None:
+        return result
+    approximate = dtype != torch.float32 and recorder.device.has_tanh and not is_interpreted()
+    cap = Softcap(float(softcap), float(scale) / softcap)
+    return result._replace(softcap=cap, approximate_tanh=tl.constexpr(approximate))
+
+
 def logit_options(recorder: Recorder, problem: Problem, inputs: Inputs, options: Options) -> LogitOptions:
-    result = LogitOptions(float(options.scale))
-    if options.softcap is not None:
-        approximate = problem.dtype != torch.float32 and problem.device.has_tanh and not is_interpreted()
-        cap = float(options.softcap)
-        result = result._replace(softcap=Softcap(cap, result.scale / cap), approximate_tanh=tl.constexpr(approximate))
-    if inputs.sinks is not None:
-        result = result._replace(sinks=recorder.contiguous(inputs.sinks))
+    result = scale_cap_and_sinks(recorder, problem.dtype, options.scale, options.softcap, inputs.sinks)
     if inputs.bias is not None:
         bias = inputs.bias.expand(problem.batch, problem.heads, problem.queries, problem.keys)
         strides = [stride * (size > 1) for size, stride in zip(bias.shape, bias.stride(), strict=True)]

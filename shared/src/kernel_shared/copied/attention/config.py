@@ -142,6 +142,8 @@ class Config(NamedTuple):
     """Whether it gives a LABEL, and a START."""
     bias_keys_adjacent: bool = False
     """Whether the caller's bias has a key stride of 1, which the second warpgroup would otherwise not know."""
+    trailing_masks: bool = False
+    """Whether a job of the forward pass may also end with masked tiles."""
 
 
 def gives_dq(row: Tiles | Pipeline) -> bool:
@@ -197,6 +199,11 @@ def pipelined_columns(size: int) -> int:
     whole, rest = divmod(size, 64)
     columns = 64 * whole + (padded_width(rest) if rest else 0)
     return 256 if columns > 192 else columns
+
+
+def part_width(columns: int) -> int:
+    """Of the buffers in shared memory that hold so many `pipelined_columns`."""
+    return columns if columns in (128, 256) else 64
 
 
 def used_strides(tensor: Tensor) -> tuple[int, int, int, int]:

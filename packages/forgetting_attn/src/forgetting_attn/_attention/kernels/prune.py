@@ -38,7 +38,7 @@ ROUNDING = tl.constexpr(2.0**-14)  # More than the relative error of any float32
 
 
 @triton.jit
-def _rounded_up(x: tl.tensor) -> tl.tensor:
+def rounded_up(x: tl.tensor) -> tl.tensor:
     return x + ROUNDING * tl.abs(x)
 
 
@@ -50,7 +50,7 @@ def _largest(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _norms(rows: tl.tensor) -> tl.tensor:
-    return _rounded_up(tl.sqrt(tl.sum(rows * rows, 1) + 1e-35))  # The constant covers squares that underflow.
+    return rounded_up(tl.sqrt(tl.sum(rows * rows, 1) + 1e-35))  # The constant covers squares that underflow.
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -98,7 +98,7 @@ def bound_logits_kernel(
         query_norms, key_norms = _norms(queries), _norms(keys)
         own_logits = tl.sum(queries * keys, 1) - ROUNDING * query_norms * key_norms
         gates = sequence_fields(sums, batch_head, slot - block.number, slots, SUM_FIELDS, BLOCK)
-        slacks = _rounded_up(tl.load(field(gates, PREFIX) + positions)) - own_logits
+        slacks = rounded_up(tl.load(field(gates, PREFIX) + positions)) - own_logits
         key_norm, query_norm = _largest(key_norms), _largest(query_norms)
         slack = _largest(tl.where(is_query, slacks, -1e30))
     tl.store(field(blocks, KEY_NORM) + block.number, key_norm)
@@ -121,9 +121,9 @@ def prune_kernel(plan: tl.tensor, summary: tl.tensor, slots: tl.tensor, window: 
     for nearest in range(1, farthest_visible + 1, CHUNK):
         back = nearest + tl.arange(0, CHUNK)
         visible = back <= farthest_visible
-        totals = _rounded_up(tl.load(field(own, TOTAL) - back + 1, visible & (back > 1), 0.0))
+        totals = rounded_up(tl.load(field(own, TOTAL) - back + 1, visible & (back > 1), 0.0))
         bound = query_norm * tl.load(field(own, KEY_NORM) - back, visible, 0.0) + slack + passed + tl.cumsum(totals, 0)
-        bound += _rounded_up(tl.load(field(own, KEY_MASS) - back, visible, 0.0))
+        bound += rounded_up(tl.load(field(own, KEY_MASS) - back, visible, 0.0))
         share = log_tol - tl.log2(back.to(tl.float32) * (back + 1)) - ROUNDING
         farthest_kept = tl.maximum(farthest_kept, tl.max(tl.where(visible & ~(bound < share), back, 0)))
         passed += tl.sum(totals)

@@ -19,6 +19,7 @@ from ..recorder import ALIGNMENT, Recorder
 from ..sizes import ceil_div, round_up
 from .config import (
     RESIDENT_TOKENS,
+    Config,
     Pipeline,
     Problem,
     Tiles,
@@ -27,6 +28,7 @@ from .config import (
     has_hopper_kernels,
     make_config,
     padded_width,
+    part_width,
     pipelined_columns,
     suits_tma,
     used_strides,
@@ -39,11 +41,11 @@ from .tiles import View
 from .work import KernelName, block_sizes
 
 # By the programs on a multiprocessor. Three warpgroups start with this many each, and the loader's gives most away.
-_FIRST_REGISTERS = {1: 168, 2: 80}
+FIRST_REGISTERS = {1: 168, 2: 80}
 # Half of an H100's L2 cache, which is what one of its two partitions holds.
 _WAVE_BYTES = 24 << 20
 
-_find_kernel = functools.cache(pkgutil.resolve_name)  # Gluon is imported only if it is used.
+find_kernel = functools.cache(pkgutil.resolve_name)  # Gluon is imported only if it is used.
 
 
 def launch_attention(
@@ -89,7 +91,7 @@ def launch_attention(
         first, second = [TensorDescriptor(x, *y) for x, y in zip(streamed, layouts, strict=True)] if tma else [None] * 2
         launch_early(
             recorder,
-            _find_kernel(f"{package}.kernels.{name}:{name}_kernel"),
+            find_kernel(f"{package}.kernels.{name}:{name}_kernel"),
             jobs * splits,
             *map(view, (*resident, *streamed, *others)),
             **arguments,
@@ -103,15 +105,12 @@ def launch_attention(
 
     if not problem.can_pipeline:
         raise ValueError(f"{row} was selected, but the Hopper kernels cannot run {problem}")
-    descriptors = [_gluon_descriptor(x, RESIDENT_TOKENS // 2) for x in resident]
-    descriptors += [_gluon_descriptor(x, block_streamed) for x in streamed]
-    fields = row._replace(optimistic=False)._asdict()
-    gradients, first_registers = fields.pop("gradients"), _FIRST_REGISTERS[row.programs]
-    config = config._replace(
-        **fields,
-        loader_registers=3 * first_registers - 2 * row.registers,
-        key_columns=pipelined_columns(problem.key_size),
-        value_columns=pipelined_columns(problem.value_size),
+    descriptors = [gluon_descriptor(x, RESIDENT_TOKENS // 2) for x in resident]
+    descriptors += [gluon_descriptor(x, block_streamed) for x in streamed]
+    config = pipelined_config(
+        config,
+        problem,
+        row,
         # The backward pass gives each query minus its log-sum-exp as a bias.
         resident_bias=gated or name == "backward_dq",
         streamed_bias=gated or keys_resident,
@@ -123,14 +122,14 @@ def launch_attention(
     if keys_resident:
         launches = [
             (config._replace(with_dq="q" in each, with_dk="k" in each, with_dv="v" in each), schedule)
-            for each in gradients.split(",")
+            for each in row.gradients.split(",")
         ]
     elif optimistic and splits == 1 and schedule.order == BY_CLAIMS.value and not problem.is_brief:
         launches = [(config._replace(optimistic=True), schedule), (config, schedule._replace(order=ONLY_MARKED.value))]
     for each_config, each_schedule in launches:
         launch_early(
             recorder,
-            _find_kernel(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
+            find_kernel(f"{package}.kernels.{name}_sm90:{name}_kernel_sm90"),
             min(jobs * splits, problem.device.multiprocessors * row.programs),
             *descriptors,
             *map(view, others),
@@ -138,8 +137,20 @@ def launch_attention(
             schedule=each_schedule,
             CONFIG=each_config,
             num_warps=4,
-            maxnreg=first_registers,
+            maxnreg=FIRST_REGISTERS[row.programs],
         )
+
+
+def pipelined_config(config: Config, problem: Problem, row: Pipeline, **others: Any) -> Config:
+    fields = row._replace(optimistic=False)._asdict()
+    del fields["gradients"]
+    return config._replace(
+        **fields,
+        loader_registers=3 * FIRST_REGISTERS[row.programs] - 2 * row.registers,
+        key_columns=pipelined_columns(problem.key_size),
+        value_columns=pipelined_columns(problem.value_size),
+        **others,
+    )
 
 
 def as_schedule(cleared: Tensor | None, any_floats: Tensor) -> Schedule:
@@ -228,10 +239,11 @@ def _tma_layout(tensor: Tensor, block_tokens: int, width: int) -> tuple[list[int
     return [batch, heads, tokens, size], [batch_stride, head_stride, token_stride, 1], block
 
 
-def _gluon_descriptor(tensor: Tensor, block_tokens: int) -> Any:
+def gluon_descriptor(tensor: Tensor, block_tokens: int, whole_tile: bool = True) -> Any:
+    """A tile lies in shared memory in strips of 64 columns, so a copy of some of its rows can fill only one."""
     descriptor, layout = _gluon_descriptor_type_and_layout(tensor.itemsize, 4)
-    columns = pipelined_columns(tensor.shape[3])
-    return descriptor(tensor, *_tma_layout(tensor, block_tokens, columns if columns in (128, 256) else 64), layout)
+    width = part_width(pipelined_columns(tensor.shape[3])) if whole_tile else 64
+    return descriptor(tensor, *_tma_layout(tensor, block_tokens, width), layout)
 
 
 @functools.cache

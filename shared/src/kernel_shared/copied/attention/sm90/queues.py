@@ -28,12 +28,14 @@ def make_queues(resident: gl.tuple, streamed: gl.tuple, CONFIG: gl.constexpr) ->
     )
     gl.static_assert(CONFIG.first_stages >= 2 and CONFIG.second_stages >= 2, "a tile is awaited while the last is held")
     # Triton evaluates an annotated assignment twice, so a ring made in one would leave unused barriers.
-    ring = tile_ring(resident[0], CONFIG.key_columns, 2 * CONFIG.resident_stages, 1, 2 if CONFIG.with_dq else 1)
+    ring = tile_ring(
+        resident[0], GROUP_ROWS, CONFIG.key_columns, 2 * CONFIG.resident_stages, 1, 2 if CONFIG.with_dq else 1
+    )
     rings: gl.tuple = (ring,)
     if len(resident) == 2:
-        rings = (ring, tile_ring(resident[1], CONFIG.value_columns, 2 * CONFIG.resident_stages, 1, 1))
-    first = tile_ring(streamed[0], CONFIG.key_columns, CONFIG.first_stages, 2, 2)
-    second = tile_ring(streamed[1], CONFIG.value_columns, CONFIG.second_stages, 1, 2)
+        rings = (ring, tile_ring(resident[1], GROUP_ROWS, CONFIG.value_columns, 2 * CONFIG.resident_stages, 1, 1))
+    first = tile_ring(streamed[0], CONFIG.block_streamed, CONFIG.key_columns, CONFIG.first_stages, 2, 2)
+    second = tile_ring(streamed[1], CONFIG.block_streamed, CONFIG.value_columns, CONFIG.second_stages, 1, 2)
     jobs = job_channel(2 if CONFIG.with_dq else 4)  # With dq, jobs are long and shared memory is short.
     return Queues(jobs, rings, with_token_data(first, CONFIG.block_streamed), second)
 

@@ -9,14 +9,17 @@ touched the item's buffer. The tests' model of Gluon fails on a broken promise.
 
 from typing import NamedTuple
 
+import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from ..config import part_width
 from .copies import async_load
 
 # Later Triton releases renamed it.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+_part_width = triton.constexpr_function(part_width)
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -52,13 +55,13 @@ def make_ring(
 @gluon.jit
 def tile_ring(
     descriptor: tma.tensor_descriptor,
+    ROWS: gl.constexpr,
     COLUMNS: gl.constexpr,
     STAGES: gl.constexpr,
     WRITERS: gl.constexpr,
     READERS: gl.constexpr,
 ) -> Ring:
-    ROWS: gl.constexpr = descriptor.block_shape[2]
-    WIDTH: gl.constexpr = descriptor.block_shape[3]
+    WIDTH: gl.constexpr = _part_width(COLUMNS)
     gl.static_assert(
         descriptor.dtype.primitive_bitwidth == 16 and WIDTH >= 64, "a row must fill the swizzle's 128 bytes"
     )

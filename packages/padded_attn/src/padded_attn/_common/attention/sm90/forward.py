@@ -18,8 +18,17 @@ from ..softmax import NO_LOGIT, SAFE_ROW_SUM, advance_softmax, finish_rows, star
 from ..splits import Partials, store_statistics
 from ..tiles import View, head_of
 from .claims import mark_for_retry
-from .jobs import BIAS, GROUP_ROWS, HIDDEN_KEY, HIDDEN_QUERY, read_job
-from .products import await_totals, drop_resident, scale_rows, start_adding, start_product, take_resident, zero_totals
+from .jobs import BIAS, GROUP_ROWS, HIDDEN_KEY, HIDDEN_QUERY, Job, read_job
+from .products import (
+    Resident,
+    await_totals,
+    drop_resident,
+    scale_rows,
+    start_adding,
+    start_product,
+    take_resident,
+    zero_totals,
+)
 from .queues import Queues
 from .results import is_stored, store_result, store_split_result
 from .rings import Ring, release, wait_full
@@ -50,7 +59,7 @@ SAFE_ROW_MAX = gl.constexpr(2.0**16)
 
 class ForwardOperands(NamedTuple):
     out: View
-    schedule: Schedule
+    schedule: Schedule | None
     logit_options: LogitOptions
     window: gl.tensor | None
     destination: gl.tuple
@@ -83,6 +92,37 @@ def _add_values(out: gl.tuple, weights: gl.tensor, values: Ring, count: gl.tenso
 
 
 @gluon.jit
+def _add_masked_tile(
+    out: gl.tuple,
+    row_max: gl.tensor,
+    sums: gl.tensor,
+    q: Resident,
+    tile: Tile,
+    values: Ring,
+    job: Job,
+    operands: ForwardOperands,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> gl.tuple:
+    """All but the product with its values, for which it returns the weights."""
+    keys, count, options = tile.stream, tile.count, operands.logit_options
+    wait_full(keys.ring, count)
+    pending_scores = start_product(q, keys.ring, count, CONFIG)
+    pairs = locate_pairs(job, tile, False, GROUP, CONFIG)
+    pair_bias = load_bias(options.bias, pairs, CONFIG)
+    scores, column_bias = await_scores(pending_scores, 0, tile, CONFIG)
+    logits = tile_logits(scores, options, None, column_bias, pair_bias, tile, True, GROUP, CONFIG)
+    logits = gl.where(is_visible(tile, operands.window, False, GROUP, CONFIG), logits, float("-inf"))
+    exact_weights, rescale, row_max = advance_softmax(row_max, logits)
+    sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
+    weights = as_operand(drop(exact_weights, options.dropout, pairs), values.buffers.dtype, out[0])
+    out = scale_rows(out, rescale)
+    zero_hidden_rows(values, keys, count, HIDDEN_KEY)
+    release(keys.ring, count, ONLY_ASYNC=True)
+    return out, weights, row_max, sums
+
+
+@gluon.jit
 def forward(
     queues: Queues, operands: ForwardOperands, save_rows: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
@@ -105,27 +145,17 @@ def forward(
             row_max, sums = gl.zeros_like(row_max) + sink, sums + weight / sums.shape[1]
         if job.tiles > 0:
             q = take_resident(queries, 2 * query_count + GROUP, CONFIG.key_columns, CONFIG)
-            stop = count + job.tiles
+            stop = count + job.tiles - job.place if CONFIG.trailing_masks else count + job.tiles
 
             # Masked tiles, one after the other. The last one leaves its weights for the next loop.
             weights = as_operand(zeros(CONFIG.block_streamed), DTYPE, out[0])
             for index in range(masked_tiles(job)):
                 if index > 0:
                     out = _add_values(out, weights, values, count - 1)
-                wait_full(keys.ring, count)
                 tile = Tile(jobs, job_count, keys, count)
-                pending_scores = start_product(q, keys.ring, count, CONFIG)
-                pairs = locate_pairs(job, tile, False, GROUP, CONFIG)
-                pair_bias = load_bias(options.bias, pairs, CONFIG)
-                scores, column_bias = await_scores(pending_scores, 0, tile, CONFIG)
-                logits = tile_logits(scores, options, None, column_bias, pair_bias, tile, True, GROUP, CONFIG)
-                logits = gl.where(is_visible(tile, operands.window, False, GROUP, CONFIG), logits, float("-inf"))
-                exact_weights, rescale, row_max = advance_softmax(row_max, logits)
-                sums = sums * as_rows_of(rescale, sums) + partial_sums(exact_weights)
-                weights = as_operand(drop(exact_weights, options.dropout, pairs), DTYPE, out[0])
-                out = scale_rows(out, rescale)
-                zero_hidden_rows(values, keys, count, HIDDEN_KEY)
-                release(keys.ring, count, ONLY_ASYNC=True)
+                out, weights, row_max, sums = _add_masked_tile(
+                    out, row_max, sums, q, tile, values, job, operands, GROUP, CONFIG
+                )
                 count += 1
 
             # Whole tiles.
@@ -162,6 +192,15 @@ def forward(
                 if not CONFIG.optimistic:
                     out = scale_rows(out, rescale)
                 count += 1
+            if CONFIG.trailing_masks:
+                gl.static_assert(not CONFIG.optimistic, "these tiles would change the maximum")
+                for _ in range(job.place):
+                    out = _add_values(out, weights, values, count - 1)
+                    tile = Tile(jobs, job_count, keys, count)
+                    out, weights, row_max, sums = _add_masked_tile(
+                        out, row_max, sums, q, tile, values, job, operands, GROUP, CONFIG
+                    )
+                    count += 1
             drop_resident(q, CONFIG)
             query_count += 1
             out = _add_values(out, weights, values, count - 1)

@@ -61,7 +61,7 @@ class Job(NamedTuple):
     stop_row: gl.tensor
     """Only the rows between these two are stored."""
     place: gl.tensor
-    """The number of the resident tile, as the loader counts them."""
+    """The number of the resident tile, as the loader counts them. With `trailing_masks`, how many there are."""
     work: gl.tensor
     """The number that the job was claimed by."""
     members: gl.tensor

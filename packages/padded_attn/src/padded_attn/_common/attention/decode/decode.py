@@ -1,0 +1,186 @@
+# A copy of shared/src/kernel_shared/copied/attention/decode/decode.py. Edit that file and run `nox -s sync`.
+"""out[i] = sum over the visible j of softmax_j(scale q[i].k[j] + g[j+1] + ... + g[i]) v[j]
+
+One program does one job of `schedule.py`. It walks backwards from the newest key, so that a key's gate sum is a plain
+running sum. Nothing is subtracted: the error does not grow with the length, and a gate of -inf needs no care. A split
+sums only its own gates, and `merge.py` carries their total over to the older splits. All logarithms are to base 2.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..early_start import await_earlier_kernels
+from ..logits import LOG2_E, LogitOptions, form_logits
+from ..matmuls import row_products
+from ..softmax import SoftmaxState, add_tile, finish_rows, start_from_sinks, start_softmax
+from ..splits import Partials, store_split
+from ..tiles import View, head_of, load_rows, store_rows
+from . import pages, schedule
+from .pages import NO_PAGE, Pool, find_pages, load_gates, page_rows
+from .schedule import Keys, Requests, find_job, find_keys, position_of, result_rows, share_out
+
+
+class _Rows(NamedTuple):
+    queries: tl.tensor
+    positions: tl.tensor
+    """Negative for a row that does not exist."""
+    heads: tl.tensor
+    """One for each row, or one for all."""
+    key_head: tl.tensor
+    request: tl.tensor
+    newest: tl.tensor
+    """The position of the request's last key."""
+
+
+@triton.jit
+def _following_gates(
+    g: View, pool: Pool, rows: _Rows, columns: tl.tensor, oldest: tl.tensor, CAUSAL: tl.constexpr
+) -> tl.tensor:
+    """The gate after each key, up to each row's own."""
+    tokens = columns[None, :] + 1
+    wanted, seen = tokens > oldest, True
+    if CAUSAL:
+        wanted, seen = wanted & (tokens <= rows.newest), tokens <= rows.positions[:, None]
+    return load_gates(g, pool, rows.request, rows.heads[:, None], tokens, wanted, seen)
+
+
+@triton.jit
+def _add_keys(
+    state: SoftmaxState,
+    passed: tl.tensor,
+    rows: _Rows,
+    keys: Keys,
+    k: View,
+    v: View,
+    g: View | None,
+    pool: Pool,
+    window: tl.tensor | None,
+    options: LogitOptions,
+    CAUSAL: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> tuple[SoftmaxState, tl.tensor]:
+    """`passed` is each row's sum of the gates so far. Without CAUSAL, every key is older than every row."""
+    STEP: tl.constexpr = CONFIG.block_keys
+    newest = keys.stop - 1 - tl.arange(0, STEP)
+    oldest = tl.maximum(keys.oldest, keys.stop - keys.tiles * STEP)
+    # Triton's pipeliner would spend half of its depth on the pages, and passes over loads as narrow as the gates. So
+    # both are fetched a step ahead by hand.
+    next_pages = find_pages(pool, rows.request, newest, newest >= oldest)
+    if g is not None:
+        next_gates = _following_gates(g, pool, rows, newest, oldest, CAUSAL)
+    for tile in range(keys.tiles):
+        columns = newest - tile * STEP
+        if pool.block_table is None:
+            page, present = rows.request, columns >= oldest
+        else:
+            page, present = next_pages, next_pages != NO_PAGE
+            next_pages = find_pages(pool, rows.request, columns - STEP, columns - STEP >= oldest)
+        k_rows = head_of(k, page, rows.key_head, page_rows(pool, columns), CONFIG)
+        v_rows = head_of(v, page, rows.key_head, page_rows(pool, columns), CONFIG)
+        key_tile = load_rows(k_rows, None, present, CONFIG.key_size, CONFIG.key_width)
+        values = load_rows(v_rows, None, present, CONFIG.value_size, CONFIG.value_width)
+
+        bias = 0.0
+        if g is not None:
+            gates = next_gates.to(tl.float32) * LOG2_E
+            next_gates = _following_gates(g, pool, rows, columns - STEP, oldest, CAUSAL)
+            bias = tl.cumsum(gates, 1)
+        bias = tl.where(present[None, :], bias, float("-inf"))
+        logits = form_logits(row_products(rows.queries, key_tile, CONFIG), options, bias)
+        if CAUSAL:
+            logits = tl.where(columns[None, :] <= rows.positions[:, None], logits, float("-inf"))
+        if window is not None:
+            logits = tl.where(
+                columns[None, :] > (tl.maximum(rows.positions, 0) - window)[:, None], logits, float("-inf")
+            )
+        if g is None:
+            state = add_tile(state, logits, values, CONFIG)
+        else:
+            state = add_tile(state, logits, values, CONFIG, passed)
+            passed += tl.sum(gates, 1)
+    return state, passed
+
+
+@triton.jit(do_not_specialize=[*schedule.UNSPECIALIZED, *pages.UNSPECIALIZED])
+def decode_kernel(
+    q: View,
+    k: View,
+    v: View,
+    g: View | None,
+    out: View,
+    lse: tl.tensor | None,
+    partials: Partials,
+    cache_seqlens: tl.tensor,
+    seq_start: tl.tensor | None,
+    cu_seqlens_q: tl.tensor | None,
+    window: tl.tensor | None,
+    batch: tl.tensor,
+    queries: tl.tensor,
+    capacity: tl.tensor,
+    start_heads: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    members: tl.tensor,
+    fewest_queries: tl.tensor,
+    most_queries: tl.tensor,
+    spare_slots: tl.tensor,
+    shortest_split: tl.tensor,
+    bundle_entries: tl.tensor,
+    block_table: tl.tensor | None,
+    table_stride: tl.tensor,
+    pages: tl.tensor,
+    page_bits: tl.tensor,
+    logit_options: LogitOptions,
+    LANES: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    """With CHUNKS a bundle is one head, and most tiles need no mask."""
+    await_earlier_kernels()
+    ROWS: tl.constexpr = CONFIG.block_queries
+    requests = Requests(
+        *(cache_seqlens, seq_start, cu_seqlens_q, window, batch, queries, capacity, start_heads, heads, group),
+        *(members, fewest_queries, most_queries, spare_slots, shortest_split, bundle_entries),
+    )
+    pool = Pool(block_table, table_stride, pages, page_bits)
+    # Bundles vary fastest, so that programs that run together read neighbouring memory and share the gates' sectors.
+    bundle, slot = tl.program_id(0) % (heads // members), tl.program_id(0) // (heads // members)
+    job = find_job(
+        requests, share_out(requests, tl.program_id(1), bundle, tl.arange(0, LANES), ROWS), bundle, slot, ROWS
+    )
+    if job.splits == 0:
+        return
+    request, keys = job.request, find_keys(requests, job, 1, CONFIG)
+    numbers = job.first_row + tl.arange(0, ROWS)
+    tokens, row_heads = numbers // members, bundle * members + numbers % members
+    exists = tokens < request.queries
+    q_rows = head_of(q, request.batch, row_heads, request.first_query + tokens, CONFIG)
+    query_tile = load_rows(q_rows, None, exists, CONFIG.key_size, CONFIG.key_width)
+    positions = tl.where(exists, position_of(request, tokens), -1)
+    gate_heads = tl.full([1], bundle, tl.int32) if CHUNKS else row_heads
+    rows = _Rows(query_tile, positions, gate_heads, bundle * members // group, request.number, request.stop - 1)
+
+    state, passed = start_softmax(ROWS, CONFIG.value_width), tl.full([ROWS], 0, tl.float32)
+    if logit_options.sinks is not None:
+        state = SoftmaxState(state.out, *start_from_sinks(logit_options.sinks, row_heads, job.split))
+    if CHUNKS:
+        ahead = tl.maximum(keys.stop - position_of(request, job.first_row), 0)
+        near = tl.minimum(tl.cdiv(ahead, CONFIG.block_keys), keys.tiles)
+        newer = Keys(keys.oldest, keys.stop, near)
+        state, passed = _add_keys(state, passed, rows, newer, k, v, g, pool, window, logit_options, True, CONFIG)
+        keys = Keys(keys.oldest, keys.stop - near * CONFIG.block_keys, keys.tiles - near)
+    state, passed = _add_keys(state, passed, rows, keys, k, v, g, pool, window, logit_options, not CHUNKS, CONFIG)
+
+    if job.splits > 1:
+        entries = job.first_entry + numbers * job.splits + job.split
+        store_split(partials, entries, exists, state, None if g is None else passed)
+    else:
+        finished = finish_rows(state.row_max, state.row_sum, True)
+        if lse is not None:
+            natural = tl.where(finished.live, finished.lse * (1 / LOG2_E), float("-inf"))
+            tl.store(lse + result_rows(requests, request, tokens, row_heads), natural, exists)
+        result = tl.where(finished.live[:, None], state.out * finished.factor[:, None], 0.0)
+        out_rows = head_of(out, request.batch, row_heads, request.first_query + tokens, CONFIG)
+        store_rows(out_rows, None, exists, result, CONFIG.value_size)
