@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernel_shared.decoding import Requests
+
 _FP8 = torch.float8_e4m3fn
 _DTYPES_AND_HEAD_SIZES = list(itertools.product((torch.bfloat16, torch.float32), (64, 128, 256)))
 
@@ -23,6 +25,13 @@ def _attention_forms(every_row: bool, typical_size: int) -> list[tuple[torch.dty
     return [(dtype, size, size) for dtype, size in _DTYPES_AND_HEAD_SIZES] + [(torch.bfloat16, 192, 128)]
 
 
+def _decoding_steps(every_row: bool, dtype: torch.dtype, *sizes: int, gates: Any = None) -> list[dict[str, Any]]:
+    """A mix of single tokens and a chunk. A large group of query heads makes the tallest tile."""
+    mix = Requests([200] * 3, [1, 1, 100], (8, 2), (sizes[0], sizes[1]), 16, dtype, gates)
+    others = [mix._replace(queries=1, heads=(128, 2), page_size=None)] if every_row else []
+    return [requests.arguments("cpu") for requests in (mix, *others)]
+
+
 def _forgetting_attn(package: Any, every_row: bool) -> None:
     for dtype, size, value_size in _attention_forms(every_row, 128):
         for tokens in (4096, 2048, 192) if every_row else (4096,):
@@ -30,9 +39,9 @@ def _forgetting_attn(package: Any, every_row: bool) -> None:
             package.parallel_forgetting_attn(q, k, k[..., :value_size], _leaf(2, tokens, 8)).sum().backward()
         short = torch.zeros(100, dtype=torch.int32)
         package.parallel_forgetting_attn(q[:1], k[:1], k[:1], _leaf(1, tokens, 8), cu_seqlens=short).sum().backward()
-        # A large group of query heads makes the tallest tile.
-        q, g = torch.empty(2, 1, 128, size, dtype=dtype), torch.empty(2, k.shape[1], 128)
-        package.forgetting_attn_decode(q, k.detach(), k.detach(), g, torch.zeros(2, dtype=torch.int32))
+        for step in _decoding_steps(every_row, dtype, size, value_size, gates=(0, 0)):
+            package.forgetting_attn_decode(**step, window_size=100, seq_start=step["cache_seqlens"])
+    package.count_forgotten(step["g_cache"], step["cache_seqlens"], 1.0, 1, block_table=step["block_table"])
 
 
 def _other_key_layouts(package: Any) -> None:
@@ -84,6 +93,9 @@ def _padded_attn(package: Any, every_row: bool) -> None:
             _padded_attn_with_options(package, q, k, k[..., :value_size], mask, trains)
     packed, starts = _leaf(300, 2, 64), torch.zeros(5, dtype=torch.int32)
     package.packed_attention(packed, packed, packed, starts, causal=True).sum().backward()
+    for form in _attention_forms(every_row, 64):
+        for step in _decoding_steps(every_row, *form):
+            package.paged_attention(**step, softcap=30.0, sinks=torch.empty(step["q"].shape[-2]))
     if every_row:
         _tokens_innermost(package)
 

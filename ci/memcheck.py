@@ -25,7 +25,7 @@ _SELECTION = ["-k", "(test_properties or test_bad_values or test_direct) and not
 
 def kernel_names(package: str, hopper: bool) -> set[str]:
     pattern = r"^def (\w+_kernel(?:_sm90)?)\(" if hopper else r"^def (\w+_kernel)\("
-    files = [*source_folder(package).glob("*/kernels/*.py"), *source_folder(package).glob("_common/attention/*.py")]
+    files = [*source_folder(package).glob("*/kernels/*.py"), *source_folder(package).glob("_common/attention/**/*.py")]
     return {name for file in files for name in re.findall(pattern, file.read_text(), re.MULTILINE)}
 
 

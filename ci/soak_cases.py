@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 import fp8_index
-from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn
+from forgetting_attn import count_forgotten, forgetting_attn_decode, parallel_forgetting_attn
 from fused_softmax import fused_softmax
+from kernel_shared.decoding import Requests
 from kernel_shared.testing import output_and_grads
-from padded_attn import packed_attention, padded_attention
+from padded_attn import packed_attention, padded_attention, paged_attention
 from padded_attn._attention.dropout import draw_noise
 from rotary import apply_rotary_pos_emb, rms_norm_rotary
 
@@ -79,6 +80,22 @@ def _forgetting_split(queries: int, keys: int, heads: int) -> Call:
 def _forgetting_decode() -> Call:
     q, k, v = _heads(_BF16, 16, 2048, 128)
     return partial(forgetting_attn_decode, q[:, :1], k, v, -torch.rand(16, 2048, 4) / 100, torch.randint(2049, (16,)))
+
+
+def _paged_step(size: int, gates: tuple[float, float] | None = None) -> dict[str, Any]:
+    """Single tokens, short chunks whose pages end in NaN, and a long request that is split."""
+    lengths, queries = [*torch.randint(300, 900, (23,)).tolist(), 9000], [1, 3, 70, 290] * 6
+    return Requests(lengths, queries, (4, 2), (size, size), 16, _BF16, gates).arguments(torch.get_default_device())
+
+
+def _forgetting_paged(size: int) -> Call:
+    step = _paged_step(size, gates=(-0.1, 0))
+    count = partial(count_forgotten, step["g_cache"], step["cache_seqlens"], 2.0, 2, block_table=step["block_table"])
+    return lambda: (forgetting_attn_decode(**step), forgetting_attn_decode(**step, seq_start=count()))
+
+
+def _paged(size: int, **options: Any) -> Call:
+    return partial(paged_attention, **_paged_step(size), return_lse=True, **options)
 
 
 def _padded(dtype: torch.dtype, batch: int, tokens: int, size: int, **options: Any) -> Call:
@@ -195,6 +212,8 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "split keys, 24 queries": partial(_forgetting_split, 24, 8192, 4),
         "split keys, 256 queries": partial(_forgetting_split, 256, 8192, 4),
         "decoding": _forgetting_decode,
+        "paged, heads of 64": partial(_forgetting_paged, 64),
+        "paged, heads of 128": partial(_forgetting_paged, 128),
     },
     "fp8_index": {
         "decoding": partial(_scores, 64, 1, 2048),
@@ -231,6 +250,8 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "softcap, sinks, bias and dropout, heads of 128": partial(_padded_logit_options, _FP16, 4, 1280, 128),
         "softcap, sinks, bias and dropout, portable": partial(_padded_logit_options, _BF16, 16, 192, 64),
         "packed": _packed,
+        "paged": partial(_paged, 128),
+        "paged, with a window": partial(_paged, 64, window=(500, 0)),
     },
     "rotary": {"rotation": partial(_rotation, norm=False), "norm": partial(_rotation, norm=True)},
 }

@@ -22,10 +22,11 @@ def _rows(name: str, value: object) -> Iterator[tuple[str, object]]:
 @contextlib.contextmanager
 def unselected_rows(package: str) -> Iterator[dict[int, str]]:
     """Yields the name of each row by its `id`. A row leaves when one of the `select` functions returns it."""
-    files = sorted(source_folder(package).glob("*/tuning.py"))
+    files = sorted(source_folder(package).rglob("tuning.py"))
     if not files:
         raise SystemExit(f"No operation of {package} has a tuning.py.")
-    modules = [importlib.import_module(f"{package}.{file.parent.name}.tuning") for file in files]
+    names = [".".join(file.relative_to(source_folder(package).parent).with_suffix("").parts) for file in files]
+    modules = [importlib.import_module(name) for name in names]
     unselected: dict[int, str] = {}
 
     def noting(select: Callable[..., object], *arguments: Any, **options: Any) -> object:

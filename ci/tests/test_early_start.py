@@ -8,6 +8,8 @@ from ci.layout import source_folder
 
 SET_UP_ONLY = {
     "Pattern",
+    "Pool",
+    "Requests",
     "Sizes",
     "Sources",
     "_Sources",
@@ -17,12 +19,14 @@ SET_UP_ONLY = {
     "DkdvOperands",
 }
 SET_UP_ONLY |= {"make_queues", "make_ordered_dq", "tl.static_assert", "gl.static_assert"}
+# These read only the caller's lengths, which the decoding kernel ahead has already waited for.
+SCHEDULING = {"share_out", "pick", "tl.program_id", "tl.arange", "tl.where"}
 
 
 @pytest.mark.parametrize("package", ["forgetting_attn", "padded_attn"])
 def test_every_kernel_waits_before_it_does_anything_else(package):
     folder = source_folder(package)
-    files = [*folder.glob("_attention/kernels/*.py"), *folder.glob("_common/attention/*.py")]
+    files = [*folder.glob("*/kernels/*.py"), *folder.glob("_common/attention/**/*.py")]
     functions = [
         node for file in files for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)
     ]
@@ -31,4 +35,5 @@ def test_every_kernel_waits_before_it_does_anything_else(package):
     for kernel in kernels:
         wait = [ast.unparse(line) for line in kernel.body].index("await_earlier_kernels()")
         calls = [node for line in kernel.body[:wait] for node in ast.walk(line) if isinstance(node, ast.Call)]
-        assert {ast.unparse(call.func) for call in calls} <= SET_UP_ONLY, kernel.name
+        allowed = SET_UP_ONLY | (SCHEDULING if kernel.name == "merge_kernel" else set())
+        assert {ast.unparse(call.func) for call in calls} <= allowed, kernel.name

@@ -12,7 +12,7 @@ from forgetting_attn import parallel_forgetting_attn
 from kernel_shared import benchmark, small_attention
 from kernel_shared.measure import Case
 
-DECODE = decode_workloads.Requests((1024,) * 4, 32, 8, 128)
+DECODE = decode_workloads.unpaged((1024,) * 4, 32, 8, 128)
 
 
 def cases() -> list[Case]:

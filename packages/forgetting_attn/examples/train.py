@@ -7,10 +7,11 @@ Then on long ones, to time a step beside fla and to see how much the learned gat
 import argparse
 import copy
 import importlib
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -57,19 +58,28 @@ class Model(nn.Module):
         self.blocks = nn.ModuleList(Block(heads) for _ in range(layers))
         self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, 256))
 
+    def logits(self, tokens: Tensor, attentions: Iterable[Attention]) -> Tensor:
+        """Takes an attention for each layer."""
+        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
+            x = self.embedding(tokens)
+            for block, attention in zip(self.blocks, attentions, strict=False):
+                x = block(x, attention)
+            return self.head(x)
+
     def forward(self, tokens: Tensor, attention: Attention) -> Tensor:
         """The mean loss of predicting each byte from those before it, in nats."""
-        with torch.autocast(tokens.device.type, torch.bfloat16, enabled=tokens.is_cuda):
-            x = self.embedding(tokens[:, :-1])
-            for block in self.blocks:
-                x = block(x, attention)
-            return cross_entropy(self.head(x).flatten(0, 1), tokens[:, 1:].flatten())
+        logits = self.logits(tokens[:, :-1], itertools.repeat(attention))
+        return cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten())
 
 
 class Run(NamedTuple):
     model: Model
     losses: list[float]
     step_ms: float
+
+
+def help_topics() -> bytes:
+    return "\n".join(importlib.import_module("pydoc_data.topics").topics.values()).encode()
 
 
 def draw_batches(text: Tensor, steps: int, batch: int, length: int) -> Tensor:
@@ -157,7 +167,7 @@ def main(arguments: list[str] | None = None) -> None:
         parser.add_argument(f"--{name}", type=positive, default=default, help=f"{meaning} (default: {default})")
     options = parser.parse_args(arguments)
     if options.text is None:
-        data = "\n".join(importlib.import_module("pydoc_data.topics").topics.values()).encode()
+        data = help_topics()
     elif options.text.is_file():
         data = options.text.read_bytes()
     else:

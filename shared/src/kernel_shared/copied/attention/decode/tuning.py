@@ -1,4 +1,4 @@
-"""Tile tables for decoding, by the heads' width. They are measured with the packages' `benchmarks/tune_decode.py`."""
+"""Tile tables for decoding, by the heads' width, measured with forgetting_attn's `benchmarks/tune_decode.py`."""
 
 from typing import NamedTuple
 
