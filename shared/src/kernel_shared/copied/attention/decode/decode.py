@@ -17,7 +17,7 @@ from ..softmax import SoftmaxState, add_tile, finish_rows, start_from_sinks, sta
 from ..splits import Partials, store_split
 from ..tiles import View, head_of, load_rows, store_rows
 from . import pages, schedule
-from .pages import NO_PAGE, Pool, find_pages, load_gates, page_rows
+from .pages import NO_PAGE, Pool, find_pages, load_gates, load_tokens, page_rows
 from .schedule import Keys, Requests, find_job, find_keys, position_of, result_rows, share_out
 
 
@@ -76,10 +76,9 @@ def _add_keys(
         else:
             page, present = next_pages, next_pages != NO_PAGE
             next_pages = find_pages(pool, rows.request, columns - STEP, columns - STEP >= oldest)
-        k_rows = head_of(k, page, rows.key_head, page_rows(pool, columns), CONFIG)
-        v_rows = head_of(v, page, rows.key_head, page_rows(pool, columns), CONFIG)
-        key_tile = load_rows(k_rows, None, present, CONFIG.key_size, CONFIG.key_width)
-        values = load_rows(v_rows, None, present, CONFIG.value_size, CONFIG.value_width)
+        where = (rows.key_head, page, page_rows(pool, columns), present)
+        key_tile = load_tokens(k, *where, CONFIG.key_size, CONFIG.key_width, CONFIG)
+        values = load_tokens(v, *where, CONFIG.value_size, CONFIG.value_width, CONFIG)
 
         bias = 0.0
         if g is not None:
@@ -121,7 +120,7 @@ def decode_kernel(
     start_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    members: tl.tensor,
+    members: tl.constexpr,
     fewest_queries: tl.tensor,
     most_queries: tl.tensor,
     spare_slots: tl.tensor,

@@ -39,7 +39,7 @@ def merge_kernel(
     start_heads: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    members: tl.tensor,
+    members: tl.constexpr,
     fewest_queries: tl.tensor,
     most_queries: tl.tensor,
     spare_slots: tl.tensor,

@@ -254,7 +254,7 @@ def decode_kernel_sm90(
     start_heads: gl.tensor,
     heads: gl.tensor,
     group: gl.tensor,
-    members: gl.tensor,
+    members: gl.constexpr,
     fewest_queries: gl.tensor,
     most_queries: gl.tensor,
     spare_slots: gl.tensor,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..tiles import View
+from ..tiles import Head, View, load_rows
 
 NO_PAGE = tl.constexpr(-1)
 UNSPECIALIZED = ["block_table", "table_stride", "pages", "page_bits"]
@@ -36,8 +36,33 @@ def find_pages(pool: Pool, request: tl.tensor, positions: tl.tensor, wanted: tl.
 @triton.jit
 def page_rows(pool: Pool, positions: tl.tensor) -> tl.tensor:
     if pool.block_table is not None:
-        positions -= positions >> pool.page_bits << pool.page_bits
+        positions &= ~(-1 << pool.page_bits)
     return positions
+
+
+@triton.jit
+def _scaled(indices: tl.tensor, stride: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """As `tiles.head_of` multiplies, but in one instruction if the stride has 32 bits. This runs for every key."""
+    return tl.cast(indices, tl.int64) * tl.cast(stride // ALIGNMENT * ALIGNMENT, tl.int64)
+
+
+@triton.jit
+def load_tokens(
+    cache: View,
+    head: tl.tensor,
+    pages: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> tl.tensor:
+    """A token that is not `live` is not read, and comes back zero."""
+    pointers = cache.pointer + _scaled(head, cache.head_stride, CONFIG.alignment)
+    pointers += _scaled(pages, cache.batch_stride, CONFIG.alignment) + _scaled(
+        rows, cache.token_stride, CONFIG.alignment
+    )
+    return load_rows(Head(pointers, 0, tl.cast(cache.feature_stride, tl.int64), 0, 0, 0), None, live, SIZE, WIDTH)
 
 
 @triton.jit

@@ -33,7 +33,7 @@ class Requests(NamedTuple):
     """The columns of `seq_start`."""
     heads: tl.tensor
     group: tl.tensor
-    members: tl.tensor
+    members: tl.constexpr
     fewest_queries: tl.tensor
     most_queries: tl.tensor
     spare_slots: tl.tensor
@@ -42,7 +42,7 @@ class Requests(NamedTuple):
     """The room for partial results that a block has for each bundle."""
 
 
-UNSPECIALIZED = list(Requests._fields)
+UNSPECIALIZED = [name for name in Requests._fields if name != "members"]
 
 
 class Request(NamedTuple):
