@@ -172,11 +172,10 @@ def test_refusals(inputs, options, error, message):
         flash_attn_func(*inputs, **options)
 
 
-@pytest.mark.parametrize("name", ["alibi_slopes", "block_table"])
-def test_varlen_refusals(inputs, starts, name):
+def test_varlen_refuses_alibi(inputs, starts):
     cuts = starts([0, 12])
-    with pytest.raises(NotImplementedError, match=name):
-        flash_attn_varlen_func(*(x[0] for x in inputs), cuts, cuts, 12, 12, **{name: cuts})
+    with pytest.raises(NotImplementedError, match="alibi_slopes"):
+        flash_attn_varlen_func(*(x[0] for x in inputs), cuts, cuts, 12, 12, alibi_slopes=cuts)
 
 
 def test_wrong_shapes_are_named(inputs, device):

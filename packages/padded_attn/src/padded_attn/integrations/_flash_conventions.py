@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import SymInt, Tensor
 
-from .._common.arguments import check_number
+from .._common.arguments import check_flag, check_number
 
 
 def as_window(window_size: Sequence[int] | Tensor) -> tuple[int | None, int | None] | None:
@@ -19,3 +20,14 @@ def as_window(window_size: Sequence[int] | Tensor) -> tuple[int | None, int | No
 def as_softcap(softcap: float) -> float | None:
     check_number("softcap", softcap)
     return None if softcap <= 0 else softcap
+
+
+def as_flash_lse(lse: Tensor) -> Tensor:
+    """FlashAttention 2 puts the heads before the queries, and marks a row that sees no key with +inf."""
+    return lse.masked_fill(lse == -torch.inf, torch.inf).mT.contiguous()
+
+
+def hides_later_keys(causal: bool, window: tuple[int | None, int | None] | None) -> bool:
+    """A window that ends at its query is causal too."""
+    check_flag("causal", causal)
+    return causal or (window is not None and window[1] == 0)

@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.arguments import FLOATS, check_shape, check_tensor
-from ..api import packed_attention, padded_attention
-from ._flash_conventions import as_softcap, as_window
+from .._common.arguments import FLOATS, INDICES, check_shape, check_tensor
+from .._common.dispatch import needs_grad
+from ..api import packed_attention, padded_attention, paged_attention
+from ._flash_conventions import as_flash_lse, as_softcap, as_window, hides_later_keys
+from ._flash_kvcache import flash_attn_with_kvcache
 
 __all__ = [
     "flash_attn_func",
@@ -20,6 +22,7 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
 ]
 
 
@@ -66,12 +69,16 @@ def flash_attn_varlen_func(
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
 ) -> Any:
-    """`packed_attention` of `[T, H, D]` tensors. The log-sum-exp is `[HQ, Tq]`."""
+    """`packed_attention` of `[T, H, D]` tensors. The log-sum-exp is `[HQ, Tq]`.
+
+    With `block_table` it is `paged_attention`, and `k` and `v` are `[pages, P, H, D]`.
+    """
     if alibi_slopes is not None:
         raise NotImplementedError("padded_attn takes alibi_slopes in flash_attn_func, but not for packed sequences")
-    if block_table is not None:
-        raise NotImplementedError("padded_attn's flash_attn_varlen_func reads no paged cache, got block_table")
     options = _options(dropout_p, softmax_scale, causal, window_size, softcap, return_attn_probs)
+    if block_table is not None:
+        out, lse = _attend_to_pages(q, k, v, cu_seqlens_q, cu_seqlens_k, block_table, **options)
+        return _with_lse(out, lse) if return_attn_probs else out
     if not return_attn_probs:
         return packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, **options)
     return _with_lse(*packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, return_lse=True, **options))
@@ -170,6 +177,32 @@ def _options(
     return {"dropout_p": dropout_p, "scale": scale, "causal": causal, "window": window, "softcap": cap}
 
 
+def _attend_to_pages(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    block_table: Tensor,
+    *,
+    dropout_p: float,
+    causal: bool,
+    **options: Any,
+) -> tuple[Tensor, Tensor]:
+    for name, x in (("q", q), ("k", k), ("v", v), ("cu_seqlens_q", cu_seqlens_q)):
+        check_tensor(name, x)
+    if not hides_later_keys(causal, options["window"]):
+        raise NotImplementedError("padded_attn's flash_attn_varlen_func takes block_table only with causal=True")
+    if dropout_p:
+        raise NotImplementedError("padded_attn's flash_attn_varlen_func takes block_table only with dropout_p=0")
+    if needs_grad(q, k, v):
+        raise NotImplementedError("padded_attn has no gradient with block_table; call it under torch.no_grad()")
+    check_tensor("cu_seqlens_k", cu_seqlens_k, INDICES, q.device)
+    check_shape("cu_seqlens_k", cu_seqlens_k, "sequences + 1", (cu_seqlens_q.numel(),))
+    lengths = cu_seqlens_k.diff()
+    return paged_attention(q, k, v, block_table, lengths, cu_seqlens_q=cu_seqlens_q, return_lse=True, **options)
+
+
 def _alibi(slopes: Tensor, q: Tensor, k: Tensor, causal: bool) -> tuple[Tensor, Tensor | None]:
     """The bias, and what it leaves out of each row's log-sum-exp."""
     check_shape("q", q, "B, Sq, HQ, K", (None, None, None, None))
@@ -188,6 +221,4 @@ def _alibi(slopes: Tensor, q: Tensor, k: Tensor, causal: bool) -> tuple[Tensor, 
 
 
 def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    # FlashAttention 2 marks a row that sees no key with +inf.
-    lse = lse.masked_fill(lse == -torch.inf, torch.inf)
-    return out, lse.mT.contiguous(), out.new_empty(0)
+    return out, as_flash_lse(lse), out.new_empty(0)

@@ -13,15 +13,19 @@ from ._sdpa_conventions import as_mask_or_bias, combine_biases
 from ._transformers_fallback import attend_by_sdpa, beyond_the_kernels, say_once, spare_models_with_own_attention
 from ._transformers_mask import PaddedAttnMask, Pattern
 from ._transformers_packing import show_documents_to_masks, with_documents
+from ._transformers_paged import attend_to_paged_cache, treat_like_flash_attention
 from ._transformers_patterns import build_mask
 
 __all__ = ["register"]
 
 _NAME = "padded_attn"
+_PAGED_NAME = f"paged|{_NAME}"
 
 
 def register(*, fallback: Literal["sdpa"] | None = None, documents_from_positions: bool = True) -> str:
     """Make "padded_attn" a valid `attn_implementation`, and return that name. The latest call's options hold.
+
+    `generate_batch` switches such a model to "paged|padded_attn", which becomes valid too and has no options.
 
     Args:
         fallback: With "sdpa", a call that the kernels cannot do, such as one with heads of 512, goes to PyTorch's
@@ -39,6 +43,9 @@ def register(*, fallback: Literal["sdpa"] | None = None, documents_from_position
     AttentionMaskInterface.register(_NAME, build_mask)
     show_documents_to_masks(_NAME, documents_from_positions)
     spare_models_with_own_attention(_NAME)
+    # This name has no mask function, so that models build no mask.
+    AttentionInterface.register(_PAGED_NAME, attend_to_paged_cache)
+    treat_like_flash_attention(_NAME, _PAGED_NAME)
     # So it warns while torch.compile traces, and does not break the graph. As a decorator, this would import Triton.
     torch.compiler.assume_constant_result(say_once)
     return _NAME

@@ -1,0 +1,1 @@
+"""Appending keys and values to caches, for the integrations."""
