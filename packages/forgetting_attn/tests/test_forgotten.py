@@ -103,3 +103,10 @@ def test_every_parameter_counts(device):
 def test_compile(device):
     step = Requests([300, 90], 1, (4, 2), gates=(-1, 0)).arguments(device)
     assert_same_bits(count(step, 2.0, 2, function=testing.compiled(count_forgotten)), count(step, 2.0, 2))
+
+
+def test_a_paused_request_keeps_its_start_and_each_head_stops_at_its_own_nan(device, backend):
+    gates = torch.full((2, 200, 16), -1.0, device=device)
+    gates[..., :8], gates[0, 120, 12] = -0.2, math.nan
+    lengths, starts = torch.tensor([[200, 0], [0, 150]], device=device)
+    assert count_forgotten(gates, lengths, 1, 1, seq_start=starts, backend=backend).tolist() == [[84], [150]]

@@ -209,3 +209,8 @@ def test_a_full_size_batch_equals_unpaged_attention(device, size, page_size):
     for request, q in enumerate(step["q"].split(queries)):
         k, v = (x.float() for x in gathered(step, request, lengths[request]))
         assert_close(outs[request][None], padded_attention(q[None].float(), k, v, causal=True))
+
+
+def test_programs_take_the_jobs_beyond_a_typical_steps_in_turn(device, monkeypatch):
+    choose_decoding(padded_attn, device, monkeypatch, hopper=False, split=False)
+    check(Requests([70] * 9, [16, 16, *[0] * 6, 4], (8, 1)).arguments(device))

@@ -143,7 +143,7 @@ def count_forgotten(
     The other arguments are those of `forgetting_attn_decode` and `parallel_forgetting_attn`.
 
     Returns:
-        int32 `[B, H]`, at least `seq_start`. The newest key is never forgotten.
+        int32 `[B, H]`, at least `seq_start` clamped to Tmax. The newest key is never forgotten.
     """
     tensors = (g_cache, cache_seqlens, seq_start, block_table)
     options = ForgettingOptions(logit_bound, key_heads, prune_tol, backend)

@@ -88,12 +88,11 @@ def count_forgotten(
     live = live_keys(g_cache, cache_seqlens, seq_start, block_table)[:, :, None]
     sums, counts = gates.where(live, 0).flip(-1).cumsum(-1).flip(-1), torch.arange(gates.shape[3], device=gates.device)
     # As logarithms, since a large bound would overflow.
-    forgotten = (2 * logit_bound + sums + counts.double().log() < sums.new_tensor(prune_tol).log()).all(2)
-    found = counts.where(forgotten & (counts < cache_seqlens[:, None, None]), 0)
-    result = torch.nn.functional.pad(found, (1, 0)).amax(2)
+    forgotten = 2 * logit_bound + sums + counts.double().log() < sums.new_tensor(prune_tol).log()
+    found = counts.where(forgotten & (counts < cache_seqlens[:, None, None, None]), 0)
+    result = torch.nn.functional.pad(found, (1, 0)).amax(3).amin(2)
     if seq_start is not None:
-        stops = cache_seqlens.clamp(0, gates.shape[3])[:, None]
-        result = result.maximum((seq_start[:, None] if seq_start.ndim == 1 else seq_start).minimum(stops))
+        result = result.maximum((seq_start[:, None] if seq_start.ndim == 1 else seq_start).clamp(max=gates.shape[3]))
     return result.int()
 
 

@@ -25,7 +25,7 @@ def check_count_forgotten(
     check_tensor("g_cache", g_cache, FLOATS)
     check_shape("g_cache", g_cache, "B, Tmax, HQ" if block_table is None else "pages, P, HQ", (None, None, None))
     check_int("key_heads", options.key_heads, minimum=1)
-    if g_cache.shape[2] % options.key_heads != 0:
+    if g_cache.shape[2] % options.key_heads != 0 or g_cache.shape[2] == 0:
         raise ValueError(f"key_heads must divide g_cache's {g_cache.shape[2]} heads, got {options.key_heads}")
     check_number("logit_bound", options.logit_bound)
     if not options.logit_bound >= 0:

@@ -16,7 +16,8 @@ from .._common.sizes import next_power_of_two
 from .kernels.count_forgotten import count_forgotten_kernel
 from .ops import ForgettingOptions
 
-_GATES_PER_STEP = 2048
+_GATES_PER_STEP = 4096
+_WARPS = 16
 _MOST_HEADS_PER_STEP = 8
 
 
@@ -47,6 +48,6 @@ def count_forgotten(
         options.key_heads if seq_start is not None and seq_start.ndim == 2 else 1,
         *(min(capacity(g_cache, block_table), MOST_KEYS), options.key_heads, group, float(limit)),
         *(*as_pool(recorder, g_cache, block_table), block_heads, _GATES_PER_STEP // block_heads),
-        num_warps=8,
+        num_warps=_WARPS,
         enable_fp_fusion=True,
     )

@@ -49,20 +49,21 @@ def count_forgotten_kernel(
     stop = load_clamped(cache_seqlens + request, True, capacity)
     start = stop * 0
     if seq_start is not None:
-        start = load_clamped(seq_start + request * start_heads + tl.minimum(key_head, start_heads - 1), True, stop)
-    count = stop
+        start = load_clamped(seq_start + request * start_heads + tl.minimum(key_head, start_heads - 1), True, capacity)
+    count = tl.maximum(stop, start)
     for first_member in range(0, group, BLOCK_HEADS):
-        members = first_member + tl.arange(0, BLOCK_HEADS)[:, None]
-        heads, passed = key_head * group + members, tl.full([BLOCK_HEADS, 1], 0, tl.float64)
-        found, newest = start, stop - 1
-        while newest > found:
+        members = first_member + tl.arange(0, BLOCK_HEADS)
+        heads, exists = (key_head * group + members)[:, None], members < group
+        found, passed = tl.where(exists, start, count), tl.full([BLOCK_HEADS], 0, tl.float64)
+        newest, least = stop - 1, start
+        while (newest > start) & (least == start) & (count > start):
             tokens = newest - tl.arange(0, STEP)[None, :]
-            gates = load_gates(g, pool, request, heads, tokens, tokens > start, members < group).to(tl.float32)
-            sums = rounded_up(tl.maximum(passed.to(tl.float32) + tl.cumsum(gates, 1), -3e38, tl.PropagateNan.ALL))
-            forgotten = sums + rounded_up(tl.log(tl.maximum(tokens, 1).to(tl.float32))) < limit
-            by_all = tl.min((forgotten | (members >= group)).to(tl.int32), 0, keep_dims=True) != 0
-            found = tl.maximum(tl.max(tl.where(by_all, tokens, 0)), start)
-            passed += tl.sum(gates, 1, keep_dims=True).to(tl.float64)
-            newest -= STEP
-        count = tl.minimum(count, found)
+            gates = load_gates(g, pool, request, heads, tokens, tokens > start, exists[:, None]).to(tl.float32)
+            sums = passed.to(tl.float32)[:, None] + tl.cumsum(gates, 1)
+            bounds = rounded_up(tl.maximum(sums, -3e38, tl.PropagateNan.ALL))  # It would make a NaN of -inf.
+            bounds += rounded_up(tl.log(tl.maximum(tokens, 1).to(tl.float32)))
+            found = tl.maximum(found, tl.max(tl.where(bounds < limit, tokens, 0), 1))
+            newest, least = newest - STEP, tl.min(found, 0)
+            passed += tl.sum(gates, 1).to(tl.float64)
+        count = tl.minimum(count, least)
     tl.store(counts + tl.program_id(0), count)

@@ -59,17 +59,13 @@ def launch_decode(
     assert lengths is not None
     step = step._replace(q=q, cache_seqlens=lengths, seq_start=starts, cu_seqlens_q=boundaries)
     problem = describe(recorder.device, q, k, v)
-    problem = problem._replace(
-        batch=lengths.shape[0],
-        keys=min(capacity(k, step.block_table), MOST_KEYS),
-        can_pipeline=problem.can_pipeline
-        and k.numel() > 0
-        and _copied_rows(step, RESIDENT_TOKENS) >= _SMALLEST_COPIED_PAGE,
-    )
+    can_copy = k.numel() > 0 and _copied_rows(step, RESIDENT_TOKENS) >= _SMALLEST_COPIED_PAGE
+    keys = min(capacity(k, step.block_table), MOST_KEYS)
+    problem = problem._replace(batch=lengths.shape[0], keys=keys, can_pipeline=problem.can_pipeline and can_copy)
     window = None if window is None else min(window, MOST_KEYS)
     call = _Call(recorder, problem, step, out, lse, as_pool(recorder, k, step.block_table), window, logit_options)
 
-    rows = _typical_queries(problem, packed) * problem.group
+    rows = _mean_queries(call) * problem.group
     tiles, chunk_tiles = tuning.select_tiles(problem, rows), tuning.select_chunk_tiles(problem)
     # Fewer than 16 rows save only on the gates, which is worth a kernel of its own only for plain decoding.
     fewest_rows = 1 if step.g_cache is not None and problem.queries == 1 and not packed else 16
@@ -94,10 +90,9 @@ def gate_view(g_cache: Tensor | None) -> View | None:
     return None if g_cache is None else View(g_cache, *g_cache.stride(), 0)
 
 
-def _typical_queries(problem: Problem, packed: bool) -> int:
-    """Beside a chunk of a prompt, which shows in the mean, most requests have one."""
-    mean = ceil_div(problem.queries, max(problem.batch, 1))
-    return problem.queries if not packed else mean if mean <= 16 else 1
+def _mean_queries(call: _Call) -> int:
+    problem = call.problem
+    return problem.queries if call.step.cu_seqlens_q is None else ceil_div(problem.queries, max(problem.batch, 1))
 
 
 def _copied_rows(step: Step, block_keys: int) -> int:
@@ -115,14 +110,15 @@ def _launch_range(call: _Call, row: DecodeTiles | Pipeline, members: int, fewest
         block_rows, block_keys, shortest = row.block_rows, row.block_keys, row.shortest_split
     bundles, blocks = problem.heads // members, max(ceil_div(problem.batch, BLOCK_REQUESTS.value), 1)
     in_block = max(min(problem.batch, BLOCK_REQUESTS.value), 1)
-    tiles = in_block * ceil_div(most * members, block_rows)
-    if step.cu_seqlens_q is not None:
-        tiles = min(tiles, problem.queries * members // block_rows + min(in_block, problem.queries // fewest))
+    # The tiles of a block in a typical step. Programs take further ones in turn.
+    tiles = in_block * ceil_div(min(_mean_queries(call), most) * members, block_rows)
+    if step.cu_seqlens_q is not None and fewest > 1:
+        tiles = ceil_div(problem.queries, block_rows * blocks)
     programs = problem.device.multiprocessors * row.programs * min(blocks, _MOST_FILLINGS) // blocks
     reach = problem.keys if call.window is None else min(call.window, problem.keys)
     spare = max(min(programs // bundles, tiles * ceil_div(reach, shortest)), 1)
     # A tile is split only if it is at least 1.5 shares long, so rounding adds at most a third.
-    bundle_entries = ceil_div(4 * spare, 3) * min(block_rows, most * members)
+    bundle_entries = 4 * spare // 3 * min(block_rows, most * members) if spare > 1 else 0
     requests = Requests(
         *(step.cache_seqlens, step.seq_start, step.cu_seqlens_q, call.window),
         *(problem.batch, problem.queries, problem.keys),
@@ -141,6 +137,7 @@ def _launch_range(call: _Call, row: DecodeTiles | Pipeline, members: int, fewest
             *(recorder, decode_kernel, (jobs, blocks), *map(view, step[:3]), *arguments, lanes, fewest > 1, config),
             num_warps=row.warps,
             num_stages=row.stages,
+            maxnreg=row.registers,
             enable_fp_fusion=True,
         )
     _launch_merge(call, requests, partials, blocks, lanes, config, typical_splits=spare // min(tiles, in_block))

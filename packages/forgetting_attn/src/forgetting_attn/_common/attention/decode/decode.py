@@ -1,7 +1,7 @@
 # A copy of shared/src/kernel_shared/copied/attention/decode/decode.py. Edit that file and run `nox -s sync`.
 """out[i] = sum over the visible j of softmax_j(scale q[i].k[j] + g[j+1] + ... + g[i]) v[j]
 
-One program does one job of `schedule.py`. It walks backwards from the newest key, so that a key's gate sum is a plain
+A job of `schedule.py` walks backwards from the newest key, so that a key's gate sum is a plain
 running sum. Nothing is subtracted: the error does not grow with the length, and a gate of -inf needs no care. A split
 sums only its own gates, and `merge.py` carries their total over to the older splits. All logarithms are to base 2.
 """
@@ -19,7 +19,7 @@ from ..splits import Partials, store_split
 from ..tiles import View, head_of, load_rows, store_rows
 from . import pages, schedule
 from .pages import NO_PAGE, Pool, find_pages, load_gates, load_tokens, page_rows
-from .schedule import Keys, Requests, find_job, find_keys, position_of, result_rows, share_out
+from .schedule import Job, Keys, Requests, find_job, find_keys, position_of, result_rows, share_out
 
 
 class _Rows(NamedTuple):
@@ -102,6 +102,60 @@ def _add_keys(
     return state, passed
 
 
+@triton.jit
+def _do_job(
+    job: Job,
+    bundle: tl.tensor,
+    q: View,
+    k: View,
+    v: View,
+    g: View | None,
+    out: View,
+    lse: tl.tensor | None,
+    partials: Partials,
+    requests: Requests,
+    pool: Pool,
+    options: LogitOptions,
+    CHUNKS: tl.constexpr,
+    CONFIG: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = CONFIG.block_queries
+    request, keys = job.request, find_keys(requests, job, 1, CONFIG)
+    numbers = job.first_row + tl.arange(0, ROWS)
+    tokens, row_heads = numbers // requests.members, bundle * requests.members + numbers % requests.members
+    exists = tokens < request.queries
+    q_rows = head_of(q, request.batch, row_heads, request.first_query + tokens, CONFIG)
+    query_tile = load_rows(q_rows, None, exists, CONFIG.key_size, CONFIG.key_width)
+    positions = tl.where(exists, position_of(request, tokens), -1)
+    gate_heads = tl.full([1], bundle, tl.int32) if CHUNKS else row_heads
+    rows = _Rows(
+        query_tile, positions, gate_heads, bundle * requests.members // requests.group, request.number, request.stop - 1
+    )
+
+    state, passed = start_softmax(ROWS, CONFIG.value_width), tl.full([ROWS], 0, tl.float32)
+    if options.sinks is not None:
+        state = SoftmaxState(state.out, *start_from_sinks(options.sinks, row_heads, job.split))
+    if CHUNKS:
+        ahead = tl.maximum(keys.stop - position_of(request, job.first_row), 0)
+        near = tl.minimum(tl.cdiv(ahead, CONFIG.block_keys), keys.tiles)
+        newer = Keys(keys.oldest, keys.stop, near)
+        state, passed = _add_keys(state, passed, rows, newer, k, v, g, pool, requests.window, options, True, CONFIG)
+        keys = Keys(keys.oldest, keys.stop - near * CONFIG.block_keys, keys.tiles - near)
+    state, passed = _add_keys(state, passed, rows, keys, k, v, g, pool, requests.window, options, not CHUNKS, CONFIG)
+
+    if job.splits > 1:
+        entries = job.first_entry + numbers * job.splits + job.split
+        store_split(partials, entries, exists, state, None if g is None else passed)
+    else:
+        finished = finish_rows(state.row_max, state.row_sum, True)
+        if lse is not None:
+            natural = tl.where(finished.live, finished.lse * (1 / LOG2_E), float("-inf"))
+            tl.store(lse + result_rows(requests, request, tokens, row_heads), natural, exists)
+        result = tl.where(finished.live[:, None], state.out * finished.factor[:, None], 0.0)
+        out_rows = head_of(out, request.batch, row_heads, request.first_query + tokens, CONFIG)
+        store_rows(out_rows, None, exists, result, CONFIG.value_size)
+
+
 @triton.jit(do_not_specialize=[*schedule.UNSPECIALIZED, *pages.UNSPECIALIZED])
 def decode_kernel(
     q: View,
@@ -138,48 +192,17 @@ def decode_kernel(
 ) -> None:
     """With CHUNKS a bundle is one head, and most tiles need no mask."""
     await_earlier_kernels()
-    ROWS: tl.constexpr = CONFIG.block_queries
     requests = Requests(
         *(cache_seqlens, seq_start, cu_seqlens_q, window, batch, queries, capacity, start_heads, heads, group),
         *(members, fewest_queries, most_queries, spare_slots, shortest_split, bundle_entries),
     )
     pool = Pool(block_table, table_stride, pages, page_bits)
     # Bundles vary fastest, so that programs that run together read neighbouring memory and share the gates' sectors.
-    bundle, slot = tl.program_id(0) % (heads // members), tl.program_id(0) // (heads // members)
-    job = find_job(
-        requests, share_out(requests, tl.program_id(1), bundle, tl.arange(0, LANES), ROWS), bundle, slot, ROWS
-    )
-    if job.splits == 0:
-        return
-    request, keys = job.request, find_keys(requests, job, 1, CONFIG)
-    numbers = job.first_row + tl.arange(0, ROWS)
-    tokens, row_heads = numbers // members, bundle * members + numbers % members
-    exists = tokens < request.queries
-    q_rows = head_of(q, request.batch, row_heads, request.first_query + tokens, CONFIG)
-    query_tile = load_rows(q_rows, None, exists, CONFIG.key_size, CONFIG.key_width)
-    positions = tl.where(exists, position_of(request, tokens), -1)
-    gate_heads = tl.full([1], bundle, tl.int32) if CHUNKS else row_heads
-    rows = _Rows(query_tile, positions, gate_heads, bundle * members // group, request.number, request.stop - 1)
-
-    state, passed = start_softmax(ROWS, CONFIG.value_width), tl.full([ROWS], 0, tl.float32)
-    if logit_options.sinks is not None:
-        state = SoftmaxState(state.out, *start_from_sinks(logit_options.sinks, row_heads, job.split))
-    if CHUNKS:
-        ahead = tl.maximum(keys.stop - position_of(request, job.first_row), 0)
-        near = tl.minimum(tl.cdiv(ahead, CONFIG.block_keys), keys.tiles)
-        newer = Keys(keys.oldest, keys.stop, near)
-        state, passed = _add_keys(state, passed, rows, newer, k, v, g, pool, window, logit_options, True, CONFIG)
-        keys = Keys(keys.oldest, keys.stop - near * CONFIG.block_keys, keys.tiles - near)
-    state, passed = _add_keys(state, passed, rows, keys, k, v, g, pool, window, logit_options, not CHUNKS, CONFIG)
-
-    if job.splits > 1:
-        entries = job.first_entry + numbers * job.splits + job.split
-        store_split(partials, entries, exists, state, None if g is None else passed)
-    else:
-        finished = finish_rows(state.row_max, state.row_sum, True)
-        if lse is not None:
-            natural = tl.where(finished.live, finished.lse * (1 / LOG2_E), float("-inf"))
-            tl.store(lse + result_rows(requests, request, tokens, row_heads), natural, exists)
-        result = tl.where(finished.live[:, None], state.out * finished.factor[:, None], 0.0)
-        out_rows = head_of(out, request.batch, row_heads, request.first_query + tokens, CONFIG)
-        store_rows(out_rows, None, exists, result, CONFIG.value_size)
+    bundles = heads // members
+    bundle = tl.program_id(0) % bundles
+    shares = share_out(requests, tl.program_id(1), bundle, tl.arange(0, LANES), CONFIG.block_queries)
+    # There is a program for each job of a typical step. The worst that the shapes allow would leave most of them idle.
+    slots, stride = tl.sum(shares.tiles * shares.splits, 0), tl.num_programs(0) // bundles
+    for slot in tl.range(tl.program_id(0) // bundles, slots, stride, num_stages=1, disable_licm=True):
+        job = find_job(requests, shares, bundle, slot, CONFIG.block_queries)
+        _do_job(job, bundle, q, k, v, g, out, lse, partials, requests, pool, logit_options, CHUNKS, CONFIG)

@@ -5,7 +5,7 @@ A launch serves the requests whose number of queries lies in a range. It takes t
 `members`, which share a key head. A request's *rows* are its queries, each with all the heads of one bundle.
 A job is a tile of rows and one split of its keys.
 
-Each block of requests has, for each bundle, a slot for every tile and `spare_slots` more, and assigns those in
+Each block of requests has, for each bundle, a slot for every tile and about `spare_slots` more, which it assigns in
 proportion to the work. Every program works that out for itself, which is quicker than another launch. The arithmetic is
 in integers, so that they all agree.
 """

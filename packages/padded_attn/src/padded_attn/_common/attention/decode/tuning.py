@@ -19,6 +19,8 @@ class DecodeTiles(NamedTuple):
     """For each multiprocessor. More shorten the last wave, but each has to fill its pipeline and store a result."""
     shortest_split: int = 256
     """In keys."""
+    registers: int | None = None
+    """At most, for each thread. With 168, three programs of four warps share a multiprocessor."""
 
 
 HOPPER = {
