@@ -96,6 +96,8 @@ def _padded_attn(package: Any, every_row: bool) -> None:
     for form in _attention_forms(every_row, 64):
         for step in _decoding_steps(every_row, *form):
             package.paged_attention(**step, softcap=30.0, sinks=torch.empty(step["q"].shape[-2]))
+    flash_attn, q = importlib.import_module(f"{package.__name__}.integrations.flash_attn"), torch.empty(2, 1, 2, 64)
+    flash_attn.flash_attn_with_kvcache(q, *torch.empty(2, 2, 9, 2, 64), q, q, cache_seqlens=starts[:2])
     if every_row:
         _tokens_innermost(package)
 

@@ -17,6 +17,7 @@ from kernel_shared.decoding import Requests
 from kernel_shared.testing import output_and_grads
 from padded_attn import packed_attention, padded_attention, paged_attention
 from padded_attn._attention.dropout import draw_noise
+from padded_attn.integrations.flash_attn import flash_attn_with_kvcache
 from rotary import apply_rotary_pos_emb, rms_norm_rotary
 
 Call: TypeAlias = Callable[[], Any]
@@ -96,6 +97,11 @@ def _forgetting_paged(size: int) -> Call:
 
 def _paged(size: int, **options: Any) -> Call:
     return partial(paged_attention, **_paged_step(size), return_lse=True, **options)
+
+
+def _appending() -> Call:
+    (q, k, v), caches = _heads(_BF16, 16, 2, 128), _heads(_BF16, 16, 1024, 128)[1:]
+    return partial(flash_attn_with_kvcache, q, *caches, k, v, cache_seqlens=torch.randint(1023, (16,)), causal=True)
 
 
 def _padded(dtype: torch.dtype, batch: int, tokens: int, size: int, **options: Any) -> Call:
@@ -250,6 +256,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "softcap, sinks, bias and dropout, heads of 128": partial(_padded_logit_options, _FP16, 4, 1280, 128),
         "softcap, sinks, bias and dropout, portable": partial(_padded_logit_options, _BF16, 16, 192, 64),
         "packed": _packed,
+        "appending": _appending,
         "paged": partial(_paged, 128),
         "paged, with a window": partial(_paged, 64, window=(500, 0)),
     },

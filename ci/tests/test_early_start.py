@@ -6,6 +6,7 @@ import pytest
 
 from ci.layout import source_folder
 
+EARLY = ["_attention/kernels/*.py", "_decode/kernels/*.py", "_common/attention/**/*.py"]
 SET_UP_ONLY = {
     "Pattern",
     "Pool",
@@ -26,7 +27,7 @@ SCHEDULING = {"share_out", "pick", "tl.program_id", "tl.arange", "tl.where"}
 @pytest.mark.parametrize("package", ["forgetting_attn", "padded_attn"])
 def test_every_kernel_waits_before_it_does_anything_else(package):
     folder = source_folder(package)
-    files = [*folder.glob("*/kernels/*.py"), *folder.glob("_common/attention/**/*.py")]
+    files = [file for pattern in EARLY for file in folder.glob(pattern)]
     functions = [
         node for file in files for node in ast.parse(file.read_text()).body if isinstance(node, ast.FunctionDef)
     ]

@@ -17,7 +17,17 @@ torch.cuda.synchronize()
 
 
 def test_hopper_kernels_are_expected_only_on_hopper():
-    plain = ["tile_lists", "forward", "combine", "backward_dq", "backward_dkdv", "sum_splits", "decode", "merge"]
+    plain = [
+        "tile_lists",
+        "forward",
+        "combine",
+        "backward_dq",
+        "backward_dkdv",
+        "sum_splits",
+        "decode",
+        "merge",
+        "append",
+    ]
     for_options = ["summarize_ids", "table_from_ids", "tables_from_boundaries", "grad_bias", "grad_sinks"]
     anywhere = {f"{name}_kernel" for name in plain + for_options}
     assert kernel_names("padded_attn", hopper=False) == anywhere

@@ -15,7 +15,7 @@ from fp8_index import fp8_index, fp8_index_topk, quantize, topk, write_cache
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits
 from fused_softmax import fused_softmax
 from kernel_shared import assert_close
-from padded_attn import padded_attention
+from padded_attn import padded_attention, paged_attention
 from rotary import apply_rotary_pos_emb, rms_norm_rotary, rotary_embedding
 
 torch.manual_seed(0)
@@ -43,6 +43,7 @@ WITH_LOOPS = [
     (lambda q, g, backend: forgetting_attn_decode(q[:, :1], q, q, g, length, backend=backend), gates),
     (lambda x, mask, backend: fused_softmax(x, mask, out=torch.empty_like(x), backend=backend), -x.relu()),
     (lambda q, _, backend: padded_attention(q, q, q, backend=backend), table),
+    (lambda q, _, backend: paged_attention(q, q, q, None, length, backend=backend), table),
 ]
 
 

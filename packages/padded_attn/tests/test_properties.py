@@ -6,7 +6,8 @@ import padded_attn
 from kernel_shared import assert_close
 from kernel_shared.accuracy import RMS_FLOOR
 from kernel_shared.decoding import draw_step, in_float64
-from kernel_shared.testing import prefer_family, runs_hopper_kernels
+from kernel_shared.testing import assert_same_bits, prefer_family, runs_hopper_kernels
+from padded_attn._append.call import append
 from padded_attn._attention import tuning
 
 SIZES = [(64, 64), (128, 128), (72, 72), (64, 128), (16, 40), (7, 7), (256, 256), (192, 128), (96, 96)]
@@ -87,3 +88,13 @@ def test_paged(draws, device, monkeypatch):
     expected_out, expected_lse = padded_attn.reference.paged_attention(**in_float64(step), return_lse=True)
     assert_close(out, expected_out)
     assert_close(lse, expected_lse, rms=RMS_FLOOR[out.dtype], name="lse")
+
+
+def test_appending(draws, device, monkeypatch):
+    step = draw_step(padded_attn, draws, device, monkeypatch)
+    caches, lengths, tokens = (step["k_cache"], step["v_cache"]), step["cache_seqlens"], draws.integer(1, 40)
+    new = draws.relaid(*(torch.randn(len(lengths), tokens, *x.shape[2:], device=device).to(x.dtype) for x in caches))
+    expected = [x.clone() for x in caches]
+    append(*new, *expected, lengths - 3, step["block_table"], backend="reference")
+    append(*new, *caches, lengths - 3, step["block_table"], backend="triton")
+    assert_same_bits(caches, expected)

@@ -100,7 +100,7 @@ def draw_step(
     longest, most = (3000, 400) if device.type == "cuda" else (400, 140 // heads[0] + 16)
     lengths = [draws.integer(1, longest) for _ in range(draws.integer(1, 3))]
     packed = [draws.choice(0, 1, draws.integer(0, 5), draws.integer(17, most)) for _ in lengths]
-    queries = draws.form(1, draws.integer(2, 4), draws.integer(17, most), packed, packed)
+    queries: Any = draws.form(1, draws.integer(2, 4), draws.integer(17, most), packed, packed)
     arguments = Requests(lengths, queries, heads, sizes, page_size, dtype, gates).arguments(device)
 
     starts = torch.tensor([[draws.integer(-5, length // 2) for _ in range(heads[1])] for length in lengths])

@@ -273,7 +273,7 @@ def paged_attention(
     options = DecodeOptions(scale, left, softcap, right, return_lse, backend)
     key, call = find_call(paged_attention, tensors, options)
     if call is None:
-        check_decode(Step(*tensors[:3], None, *tensors[3:7]), sinks, options)
+        check_decode(Step._make((*tensors[:3], None, *tensors[3:7])), sinks, options)
         if not uses_triton(backend, q.device):
             return reference.paged_attention(
                 *(q, k_cache, v_cache, block_table, cache_seqlens),

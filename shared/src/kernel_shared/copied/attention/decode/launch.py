@@ -87,7 +87,7 @@ def as_pool(recorder: Recorder, cache: Tensor, block_table: Tensor | None) -> Po
 
 
 def gate_view(g_cache: Tensor | None) -> View | None:
-    return None if g_cache is None else View(g_cache, *g_cache.stride(), 0)
+    return None if g_cache is None else View._make((g_cache, *g_cache.stride(), 0))
 
 
 def _mean_queries(call: _Call) -> int:
@@ -134,7 +134,10 @@ def _launch_range(call: _Call, row: DecodeTiles | Pipeline, members: int, fewest
         _launch_pipelined(call, row, config, blocks * jobs, *arguments, lanes)
     else:
         launch_early(
-            *(recorder, decode_kernel, (jobs, blocks), *map(view, step[:3]), *arguments, lanes, fewest > 1, config),
+            recorder,
+            decode_kernel,
+            (jobs, blocks),
+            *(*map(view, step[:3]), *arguments, lanes, fewest > 1, config),
             num_warps=row.warps,
             num_stages=row.stages,
             maxnreg=row.registers,
