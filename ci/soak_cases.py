@@ -100,8 +100,8 @@ def _paged(size: int, **options: Any) -> Call:
 
 
 def _appending() -> Call:
-    (q, k, v), caches = _heads(_BF16, 16, 2, 128), _heads(_BF16, 16, 1024, 128)[1:]
-    return partial(flash_attn_with_kvcache, q, *caches, k, v, cache_seqlens=torch.randint(1023, (16,)), causal=True)
+    (q, k, v), (_, k_cache, v_cache) = _heads(_BF16, 16, 2, 128), _heads(_BF16, 16, 1024, 128)
+    return partial(flash_attn_with_kvcache, q, k_cache, v_cache, k, v, cache_seqlens=torch.randint(1023, (16,)))
 
 
 def _padded(dtype: torch.dtype, batch: int, tokens: int, size: int, **options: Any) -> Call:
