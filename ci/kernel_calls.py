@@ -74,6 +74,15 @@ def _fused_softmax(package: Any, every_row: bool) -> None:
     for width in even + odd if every_row else (129, 384, 9000):
         mask = torch.empty(1, 8, width, dtype=torch.bool)
         package.fused_softmax(_leaf(1, 8, 4, 16, width), mask, _leaf(1, 1, 4, 16, width)).sum().backward()
+    forms = (
+        itertools.product((torch.bfloat16, torch.float32), (8, 32, 48, 128)) if every_row else [(torch.bfloat16, 32)]
+    )
+    for dtype, size in forms:
+        x, biases = (
+            _leaf(8, 4, 99, size, dtype=dtype),
+            [torch.empty(8, 1, 1, 99), _leaf(4, 99, 99, dtype=torch.float32)],
+        )
+        package.pair_bias_attention(x, x, x, biases).sum().backward()
 
 
 def _padded_attn(package: Any, every_row: bool) -> None:

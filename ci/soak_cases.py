@@ -12,7 +12,7 @@ from torch import Tensor
 
 import fp8_index
 from forgetting_attn import count_forgotten, forgetting_attn_decode, parallel_forgetting_attn
-from fused_softmax import fused_softmax
+from fused_softmax import fused_softmax, pair_bias_attention
 from kernel_shared.decoding import Requests
 from kernel_shared.testing import output_and_grads
 from padded_attn import packed_attention, padded_attention, paged_attention
@@ -189,6 +189,12 @@ def _softmax(sequences: int, queries: int, width: int) -> Call:
     return _training(lambda logits, bias: fused_softmax(logits, mask, bias), logits, bias)
 
 
+def _pair_bias(dtype: torch.dtype, rows: int, tokens: int, size: int) -> Call:
+    q, k, v = (torch.randn(rows, 4, tokens, size, dtype=dtype) for _ in "qkv")
+    mask = (torch.rand(rows, tokens) > 0.1) & (torch.arange(rows) > 0)[:, None]
+    return _training(partial(pair_bias_attention, mask=mask), q, k, v, torch.randn(4, tokens, tokens))
+
+
 def _rotation(*, norm: bool) -> Call:
     q, (cos, sin) = torch.randn(2048, 8, 128, dtype=_BF16), torch.randn(2, 2048, 96, dtype=_BF16)
     if norm:
@@ -236,6 +242,8 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "rows of 1024": partial(_softmax, 32, 32, 1024),
         "rows of 4099": partial(_softmax, 16, 16, 4099),
         "rows of 9000": partial(_softmax, 16, 8, 9000),
+        "pair bias": partial(_pair_bias, _BF16, 64, 259, 32),
+        "pair bias, float32": partial(_pair_bias, torch.float32, 32, 99, 24),
     },
     "padded_attn": {
         **_by_shape(_padded),

@@ -1,13 +1,23 @@
 """Rewrites each package's copies of the shared run-time code."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from .layout import PACKAGES, ROOT, source_folder
 
 SOURCE = ROOT / "shared" / "src" / "kernel_shared" / "copied"
 _ATTENTION = ("forgetting_attn", "padded_attn")
-CARRIED_ONLY_BY = {"attention": _ATTENTION, "gluon.py": (*_ATTENTION, "fp8_index")}
-"""By file or folder. Every package carries the rest."""
+CARRIED_ONLY_BY = {
+    "attention/__init__.py": (*_ATTENTION, "fused_softmax"),
+    "attention/heads.py": (*_ATTENTION, "fused_softmax"),
+    "attention": _ATTENTION,
+    "gluon.py": (*_ATTENTION, "fp8_index"),
+}
+"""By file or folder, of which the first that fits counts. Every package carries the rest."""
+
+
+def _carriers(file: Path) -> Sequence[str]:
+    return next((names for path, names in CARRIED_ONLY_BY.items() if file.is_relative_to(SOURCE / path)), PACKAGES)
 
 
 def expected_copies() -> dict[Path, str]:
@@ -18,7 +28,7 @@ def expected_copies() -> dict[Path, str]:
             + file.read_text()
         )
         for file in sorted(SOURCE.rglob("*.py"))
-        for package in CARRIED_ONLY_BY.get(file.relative_to(SOURCE).parts[0], PACKAGES)
+        for package in _carriers(file)
     }
 
 

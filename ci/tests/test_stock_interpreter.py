@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn, pruned_share
 from fp8_index import fp8_index, fp8_index_topk, quantize, topk, write_cache
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits
-from fused_softmax import fused_softmax
+from fused_softmax import fused_softmax, pair_bias_attention
 from kernel_shared import assert_close
 from padded_attn import padded_attention, paged_attention
 from rotary import apply_rotary_pos_emb, rms_norm_rotary, rotary_embedding
@@ -43,6 +43,7 @@ WITH_LOOPS = [
     (lambda q, g, backend: forgetting_attn_decode(q[:, :1], q, q, g, length, backend=backend), gates),
     (lambda x, mask, backend: fused_softmax(x, mask, out=torch.empty_like(x), backend=backend), -x.relu()),
     (lambda q, _, backend: padded_attention(q, q, q, backend=backend), table),
+    (lambda q, _, backend: pair_bias_attention(q.mT, q.mT, q.mT, backend=backend).mT, table),
     (lambda q, _, backend: paged_attention(q, q, q, None, length, backend=backend), table),
 ]
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from fused_softmax import fused_softmax, reference
+from fused_softmax import fused_softmax, pair_bias_attention, reference
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads
 
@@ -38,3 +38,24 @@ def test_softmax(draws, device):
         else:
             assert_close(got.to(dtype), wanted, eager=plain, name=f"result {index}")
     assert_same_bits(fused_softmax(x, mask, biases, scale=scale, out=x, backend="triton"), actual[0])
+
+
+def test_pair_bias_attention(draws, device):
+    dtype, size = draws.form(torch.float16, torch.bfloat16, torch.float32), draws.form(1, 8, 16, 24, 32, 32, 48, 128)
+    longest, most = (400, 40) if device.type == "cuda" else (100, 2)
+    rows = [*draws.form([], [draws.integer(1, 2)]), draws.integer(1, most)]
+    heads, queries, keys = draws.form(1, 2), draws.integer(1, longest), draws.integer(2, longest)
+    tokens = draws.relaid(*(torch.randn(*rows, heads, n, size, device=device).to(dtype) for n in (queries, keys, keys)))
+    (bias,) = draws.relaid(torch.randn(*rows[:-1], 1, heads, queries, keys, device=device))
+    real = torch.rand(*rows, keys, device=device) < draws.choice(0.02, 0.5, 0.9, 1)
+    mask, mask_bias = draws.form((None, []), (real, []), (None, [torch.where(real, 0, -1e9)[..., None, None, :]]))
+    inputs, grad = (*tokens, bias.to(draws.form(dtype, torch.float32))), torch.randn_like(tokens[0])
+
+    def run(function, *tensors, **options):
+        return output_and_grads(lambda *x: function(*x[:3], [*mask_bias, x[3]], mask, **options), tensors, grad)
+
+    actual = run(pair_bias_attention, *inputs, backend="triton")
+    expected = run(reference.pair_bias_attention, *(x.double() for x in inputs))
+    for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
+        # Where a query sees one key, all but dv cancel to zero.
+        assert_close(got.to(dtype), wanted, atol=torch.finfo(dtype).eps / 16 + 1e-5, name=f"result {index}")

@@ -6,7 +6,16 @@ import sys
 from pathlib import Path
 from types import ModuleType
 
-PEER_DISTRIBUTIONS = ("fla-core", "liger-kernel", "fa3-fwd", "sgl-deep-gemm", "lmdeploy", "transformers", "diffusers")
+PEER_DISTRIBUTIONS = (
+    "fla-core",
+    "liger-kernel",
+    "fa3-fwd",
+    "sgl-deep-gemm",
+    "lmdeploy",
+    "transformers",
+    "diffusers",
+    "trifast",
+)
 
 
 def lmdeploy_kernels(name: str) -> ModuleType:

@@ -1,6 +1,6 @@
-"""Softmax fused with scale, mask and bias in Triton."""
+"""Softmax fused with scale, mask and bias in Triton, and the attention of protein models around it."""
 
 from . import reference
-from .api import fused_softmax
+from .api import fused_softmax, pair_bias_attention
 
-__all__ = ["fused_softmax", "reference"]
+__all__ = ["fused_softmax", "pair_bias_attention", "reference"]

@@ -5,8 +5,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from . import reference
+from ._common.arguments import KERNEL_FLOATS, check_tensor
+from ._common.attention.heads import autocast, resolve_scale
 from ._common.dispatch import Backend, uses_triton
 from ._common.launch_cache import find_call
+from ._pair_bias import ops as pair_ops
+from ._pair_bias.checks import check_attention
+from ._pair_bias.inputs import Inputs, sort_biases
 from ._softmax import checks, ops
 
 
@@ -49,3 +54,44 @@ def fused_softmax(
         call = ops.prepare(key, tensors, options._replace(scale=float(scale)))
     results = call(*tensors)
     return results[0] if out is None else out
+
+
+def pair_bias_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    backend: Backend = None,
+) -> Tensor:
+    """`fused_softmax(q @ k.mT, mask, bias, scale=scale) @ v`, with float32 logits that are never stored.
+
+    It serves triangle attention, MSA row attention, and attention with pair bias, in which R is 1.
+
+    Args:
+        q: `[..., R, H, Q, D]` in fp16, bf16 or fp32, with any strides. D is from 1 to 128.
+        k: `[..., R, H, K, D]`.
+        v: Like `k`.
+        bias: A pair bias that broadcasts to `[..., 1, H, Q, K]`, a mask bias that broadcasts to `[..., R, 1, 1, K]`,
+            or a sequence of both, in any float dtypes. A mask bias of -1e8 or less hides, as `mask` does.
+        mask: `[..., R, K]` or `[..., R, 1, 1, K]`, where any axis may be 1. Zero hides.
+        scale: Defaults to `D ** -0.5`.
+        backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
+
+    Returns:
+        A tensor like q, and laid out as q is. A hidden key has no effect, even as NaN, except that a row whose keys are
+        all hidden gives the mean of v, and no gradient to q, k or the bias. Gradients flow to q, k, v and the pair
+        bias. A mask bias that requires one is refused.
+    """
+    q, k, v = autocast(q, k, v)
+    tensors, options = (q, k, v, *sort_biases(bias), mask), pair_ops.Options(scale, backend)
+    key, call = find_call(pair_bias_attention, tensors, options)
+    if call is None:
+        check_attention(Inputs(*tensors), scale)
+        if not uses_triton(backend, q.device):
+            return reference.pair_bias_attention(q, k, v, bias, mask, scale=scale)
+        check_tensor("q", q, KERNEL_FLOATS)
+        call = pair_ops.FORWARD.prepare(key, tensors, options._replace(scale=resolve_scale(scale, q)))
+    return call(*tensors)[0]

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ._common.attention.heads import autocast, resolve_scale, without_autocast
+from ._pair_bias.checks import check_attention
+from ._pair_bias.inputs import HIDING_MASK_BIAS, Inputs, mask_of_rows, sort_biases
 from ._softmax import checks
 from ._softmax.broadcasting import bias_view, mask_view
 
-__all__ = ["fused_softmax"]
+__all__ = ["fused_softmax", "pair_bias_attention"]
 
 
 def fused_softmax(
@@ -33,6 +36,35 @@ def fused_softmax(
         # A NaN elsewhere in the row would otherwise spread to the hidden positions.
         weights = weights.masked_fill(hidden & ~hidden_row, 0.0)
     return weights.to(input.dtype) if out is None else out.copy_(weights)
+
+
+def pair_bias_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """See `pair_bias_attention` in the package. This one holds the logits."""
+    q, k, v = autocast(q, k, v)
+    pair_bias, mask_bias = sort_biases(bias)
+    check_attention(Inputs(q, k, v, pair_bias, mask_bias, mask), scale)
+    exact = torch.promote_types(q.dtype, torch.float32)
+    real = q.new_ones((*q.shape[:-3], 1, 1, k.shape[-2]), dtype=torch.bool)
+    if mask is not None:
+        real = real & (mask_of_rows(mask, q) != 0)
+    if mask_bias is not None:
+        real = real & ~(mask_bias.float() <= HIDING_MASK_BIAS)
+    has_keys, biases = real.any(-1, keepdim=True), [x.to(exact) for x in (mask_bias, pair_bias) if x is not None]
+    # Tokens that take no part may hold NaN, which a weight of zero would not remove.
+    queries, keys, values = q.where(has_keys, 0), k.where(real.mT, 0), v.where(real.mT | ~has_keys, 0)
+    with without_autocast(q.device):
+        weights = fused_softmax(queries.to(exact) @ keys.to(exact).mT, real, biases, scale=resolve_scale(scale, q))
+        result = (weights @ values.to(exact)).to(q.dtype)
+    order = sorted(range(q.ndim), key=lambda axis: -q.stride(axis))
+    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(q.ndim)])
 
 
 def _logits(input: Tensor, biases: list[Tensor], scale: float) -> Tensor:

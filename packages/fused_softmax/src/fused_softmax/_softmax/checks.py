@@ -9,7 +9,7 @@ from .._common.arguments import FLOATS, KERNEL_FLOATS, check_number, check_shape
 from .._common.overlap import repeats_elements
 from .broadcasting import bias_shape, mask_shape
 
-_MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS)
+MASK_DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, *FLOATS)
 
 
 def device_of(input: Tensor) -> torch.device:
@@ -61,7 +61,7 @@ def _check_bias(name: str, bias: Tensor, input: Tensor, floats: tuple[torch.dtyp
 
 
 def _check_mask(mask: Tensor, input: Tensor) -> None:
-    check_tensor("mask", mask, _MASK_DTYPES, input.device)
+    check_tensor("mask", mask, MASK_DTYPES, input.device)
     if not _broadcasts(mask_shape(mask.shape, input.ndim), input):
         raise ValueError(
             f"mask must match or be 1 on the leading axes and the last axis of input's shape {list(input.shape)}, "

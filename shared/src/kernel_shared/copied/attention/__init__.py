@@ -1,1 +1,1 @@
-"""What the two attention packages share."""
+"""What the attention kernels of several packages share."""

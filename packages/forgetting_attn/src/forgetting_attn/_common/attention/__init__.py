@@ -1,2 +1,2 @@
 # A copy of shared/src/kernel_shared/copied/attention/__init__.py. Edit that file and run `nox -s sync`.
-"""What the two attention packages share."""
+"""What the attention kernels of several packages share."""

@@ -27,7 +27,7 @@ class _Rows(NamedTuple):
     positions: tl.tensor
     """Negative for a row that does not exist."""
     heads: tl.tensor
-    """One for each row, or one for all."""
+    """A column with one for each row, or a scalar."""
     key_head: tl.tensor
     request: tl.tensor
     newest: tl.tensor
@@ -38,12 +38,11 @@ class _Rows(NamedTuple):
 def _following_gates(
     g: View, pool: Pool, rows: _Rows, columns: tl.tensor, oldest: tl.tensor, CAUSAL: tl.constexpr
 ) -> tl.tensor:
-    """The gate after each key, up to each row's own."""
-    tokens = columns[None, :] + 1
-    wanted, seen = tokens > oldest, True
+    """The gate after each key, up to each row's own. Without CAUSAL, all rows share one vector."""
+    tokens, seen = columns + 1, True
     if CAUSAL:
-        wanted, seen = wanted & (tokens <= rows.newest), tokens <= rows.positions[:, None]
-    return load_gates(g, pool, rows.request, rows.heads[:, None], tokens, wanted, seen)
+        tokens, seen = tokens[None, :], tokens[None, :] <= rows.positions[:, None]
+    return load_gates(g, pool, rows.request, rows.heads, tokens, (tokens > oldest) & (tokens <= rows.newest), seen)
 
 
 @triton.jit
@@ -85,8 +84,8 @@ def _add_keys(
         if g is not None:
             gates = next_gates.to(tl.float32) * LOG2_E
             next_gates = _following_gates(g, pool, rows, columns - STEP, oldest, CAUSAL)
-            bias = tl.cumsum(gates, 1)
-        bias = tl.where(present[None, :], bias, float("-inf"))
+            bias = tl.cumsum(gates, len(gates.shape) - 1)
+        bias = tl.where(present, bias, float("-inf"))
         logits = form_logits(row_products(rows.queries, key_tile, CONFIG), options, bias)
         if CAUSAL:
             logits = tl.where(columns[None, :] <= rows.positions[:, None], logits, float("-inf"))
@@ -98,7 +97,7 @@ def _add_keys(
             state = add_tile(state, logits, values, CONFIG)
         else:
             state = add_tile(state, logits, values, CONFIG, passed)
-            passed += tl.sum(gates, 1)
+            passed += tl.sum(gates, len(gates.shape) - 1)
     return state, passed
 
 
@@ -127,7 +126,7 @@ def _do_job(
     q_rows = head_of(q, request.batch, row_heads, request.first_query + tokens, CONFIG)
     query_tile = load_rows(q_rows, None, exists, CONFIG.key_size, CONFIG.key_width)
     positions = tl.where(exists, position_of(request, tokens), -1)
-    gate_heads = tl.full([1], bundle, tl.int32) if CHUNKS else row_heads
+    gate_heads = bundle if CHUNKS else row_heads[:, None]
     rows = _Rows(
         query_tile, positions, gate_heads, bundle * requests.members // requests.group, request.number, request.stop - 1
     )

@@ -1,0 +1,165 @@
+"""The launches of both passes."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._common.interpreter import check_interpreter, is_interpreted
+from .._common.recorder import Recorder
+from .._common.sizes import ceil_div, next_power_of_two, round_up
+from . import tuning
+from .inputs import Inputs, mask_of_rows
+from .kernels import pack_bias
+from .kernels.attend import attend_kernel
+from .kernels.grad_bias import grad_bias_kernel
+from .kernels.grad_kv import grad_kv_kernel
+from .kernels.grad_q import grad_q_kernel
+from .kernels.pack_mask import pack_mask_kernel
+from .kernels.tiles import Config, View
+from .ops import PADDING
+
+
+def forward(recorder: Recorder, *arguments: Any) -> None:
+    """Takes the fields of `Inputs`, the two results and the options."""
+    *tensors, out, statistics, options = arguments
+    inputs = Inputs(*tensors)
+    check_interpreter("pair_bias_attention", out.dtype)
+    if out.numel() == 0 or inputs.k.numel() == 0:
+        recorder.run(Tensor.zero_, out)
+        recorder.run(Tensor.zero_, statistics)
+        return
+    for *own, own_out, own_statistics in _batches([*_broadcast(inputs), out, statistics]):
+        batch = _Batch(recorder, Inputs(*own), options.scale)
+        batch.launch(attend_kernel, [own_out], own_statistics, batch.pack_bias())
+
+
+def backward(recorder: Recorder, *arguments: Any) -> None:
+    """Takes the fields of `Inputs`, and then what is named here."""
+    *tensors, out, statistics, grad_out, grad_q, grad_k, grad_v, grad_bias, options = arguments
+    inputs = Inputs(*tensors)
+    check_interpreter("pair_bias_attention", out.dtype)
+    if out.numel() == 0 or inputs.k.numel() == 0:
+        for gradient in (grad_q, grad_k, grad_v, grad_bias):
+            recorder.run(Tensor.zero_, gradient)
+        return
+    # The gradient of `out.sum()` has strides of 0, and a saved-tensor hook may change the statistics' layout.
+    grad_out = grad_out if grad_out.stride(-1) == 1 else recorder.contiguous(grad_out)
+    sums = _empty_sums(recorder, inputs) if options.with_grad_bias else None
+    others = [grad_out, out, grad_q, grad_k, grad_v, recorder.contiguous(statistics), sums]
+    for *own, grads, outs, dq, dk, dv, own_statistics, own_sums in _batches([*_broadcast(inputs), *others]):
+        batch = _Batch(recorder, Inputs(*own), options.scale)
+        of_queries = own_statistics, recorder.empty(own_statistics[..., 0, :].shape, torch.float32)
+        bias = batch.pack_bias()
+        batch.launch(grad_q_kernel, [grads, outs, dq], *of_queries, bias)
+        batch.launch(grad_kv_kernel, [grads, dk, dv], *of_queries, batch.pack_bias(transposed=True))
+        if own_sums is not None:
+            batch.launch(grad_bias_kernel, [grads], own_sums, own_sums.shape[1], *of_queries, bias)
+    if sums is not None:
+        recorder.run(_add_up, grad_bias, sums)
+
+
+def _add_up(grad_bias: Tensor, sums: Tensor) -> None:
+    """The splits lie on the axis of the rows, which the bias is broadcast over."""
+    grad_bias.copy_(sums.sum_to_size(grad_bias.shape))
+
+
+def _empty_sums(recorder: Recorder, inputs: Inputs) -> Tensor:
+    *leading, rows, heads, queries, _ = inputs.q.shape
+    keys, tiles = inputs.k.shape[-2], _select_tiles(grad_bias_kernel, inputs.q)
+    programs = math.prod(leading) * heads * ceil_div(queries, tiles.block_queries) * ceil_div(keys, tiles.block_keys)
+    wanted = ceil_div(recorder.device.multiprocessors * tuning.GRAD_BIAS_PROGRAMS, programs)
+    splits = min(wanted, ceil_div(rows, tuning.FEWEST_GRAD_BIAS_ROWS))
+    return recorder.empty((*leading, splits, heads, queries, keys), torch.float32)
+
+
+def _broadcast(inputs: Inputs) -> Inputs:
+    q, k, v, pair_bias, mask_bias, mask = inputs
+    (*leading, rows, heads, queries, _), keys = q.shape, k.shape[-2]
+    return Inputs(
+        q,
+        k,
+        v,
+        None if pair_bias is None else pair_bias.expand(*leading, 1, heads, queries, keys),
+        None if mask_bias is None else mask_bias.expand(*leading, rows, 1, 1, keys),
+        None if mask is None else mask_of_rows(mask, q).expand(*leading, rows, 1, 1, keys),
+    )
+
+
+def _batches(tensors: Sequence[Any]) -> Iterator[list[Any]]:
+    """Views with one leading axis. Leading axes that cannot merge without a copy take launches of their own."""
+    try:
+        merged = [x if x is None else x.view(-1, *x.shape[-4:]) for x in tensors]
+    except (RuntimeError, ValueError):
+        for index in range(tensors[0].shape[0]):
+            yield from _batches([x if x is None else x[index] for x in tensors])
+    else:
+        yield merged
+
+
+def _width(q: Tensor) -> int:
+    return max(next_power_of_two(q.shape[-1]), 16)
+
+
+def _select_tiles(kernel: Any, q: Tensor) -> tuning.Tiles:
+    return getattr(tuning, f"select_{kernel.fn.__name__.removesuffix('_kernel')}")(q.dtype, _width(q))
+
+
+def _used_strides(tensor: Tensor) -> list[int]:
+    """The stride of an axis of size 1 is arbitrary, and must not spoil the alignment or select another variant."""
+    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+
+
+class _Batch:
+    """Inputs that have one leading axis, with their masks packed."""
+
+    def __init__(self, recorder: Recorder, inputs: Inputs, scale: float) -> None:
+        self._recorder, self._inputs, self._scale = recorder, inputs, float(scale)
+        (batch, rows, *_), keys = inputs.q.shape, inputs.k.shape[3]
+        self._masks = recorder.empty((batch * rows, round_up(keys, PADDING)), torch.float32)
+        self._stops = recorder.empty((batch * rows,), torch.int32)
+        given = inputs.mask, inputs.mask_bias
+        strides = [0 if x is None else x.stride(axis) for x in given for axis in (0, 1, 4)]
+        recorder.launch(pack_mask_kernel, batch * rows, *given, self._masks, self._stops, *strides, rows, keys)
+
+    def pack_bias(self, *, transposed: bool = False) -> Tensor | None:
+        if self._inputs.pair_bias is None:
+            return None
+        bias = self._inputs.pair_bias[:, 0].mT if transposed else self._inputs.pair_bias[:, 0]
+        shape = (*bias.shape[:2], *[round_up(size, PADDING) for size in bias.shape[2:]])
+        packed = self._recorder.empty(shape, bias.dtype if bias.itemsize == 2 else torch.float32)
+        programs = packed.numel() // pack_bias.BLOCK.value**2
+        self._recorder.launch(pack_bias.pack_bias_kernel, programs, bias, packed, *bias.stride(), *bias.shape[1:])
+        return packed
+
+    def launch(self, kernel: Any, tiled: Sequence[Tensor], *others: Any) -> None:
+        """`kernel` takes q, k, v and `tiled` as views, then the `others`, and then what all four have in common."""
+        q, k, v = self._inputs[:3]
+        (batch, rows, heads, queries, size), keys, tiles = q.shape, k.shape[3], _select_tiles(kernel, q)
+        if kernel is grad_bias_kernel:
+            programs = others[1] * ceil_div(queries, tiles.block_queries) * ceil_div(keys, tiles.block_keys)
+        elif kernel is grad_kv_kernel:
+            programs = rows * ceil_div(keys, tiles.block_keys)
+        else:  # These two also fill in the padding of what they leave for each query.
+            programs = rows * round_up(queries, PADDING) // tiles.block_queries
+        views = [View._make((x, *_used_strides(x)[:4], x.stride(4))) for x in (q, k, v, *tiled)]
+        alignment = math.gcd(8, *[stride for view in views for stride in view[1:5]])
+        additive = self._inputs.mask_bias is not None
+        self._recorder.launch(
+            kernel,
+            batch * heads * programs,
+            *(*views, *others, self._masks, self._stops, rows, heads, queries, keys, self._scale),
+            Config(tiles.block_queries, tiles.block_keys, size, _width(q), alignment, self._precision(), additive),
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+        )
+
+    def _precision(self) -> str:
+        """A float32 number is the sum of three bf16 ones, and six of their nine products give float32's accuracy."""
+        if self._inputs.q.dtype != torch.float32:
+            return "ieee"
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            return "tf32"
+        return "bf16x6" if self._recorder.device.has_bf16 and not is_interpreted() else "ieee"
