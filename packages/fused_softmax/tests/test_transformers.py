@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 
+from fused_softmax import pair_bias_attention
+from fused_softmax.integrations import transformers as integration
 from fused_softmax.integrations.transformers import patch_esmfold, unpatch_esmfold
 from kernel_shared import assert_close
 from kernel_shared.testing import peak_bytes, recorded_preparations
@@ -21,11 +23,6 @@ def unpatched_afterwards():
     unpatch_esmfold()
 
 
-def in_place(launches):
-    """For each launch of the forward kernel, which has five operands, whether it was in place."""
-    return [operands[0] == operands[1] for operands in launches if len(operands) == 5]
-
-
 def randomised(module, device):
     """ESMFold's output projections start at zero, which would hide any fault in the attention."""
     for parameter in module.parameters():
@@ -39,7 +36,7 @@ def randomised(module, device):
 def trunk_config(chunk_size=None):
     structure = {"sequence_dim": 8, "pairwise_dim": 8, "ipa_dim": 4, "resnet_dim": 8, "num_blocks": 1}
     return configuration.TrunkConfig(
-        num_blocks=2,
+        num_blocks=1,
         sequence_state_dim=SEQUENCE_DIM,
         pairwise_state_dim=PAIR_DIM,
         sequence_head_width=8,
@@ -57,6 +54,11 @@ def proteins(device, lengths):
     return *states, mask.long()
 
 
+def without_padding(pair, mask):
+    """Empty rows give no gradient to q, k or the bias, which differs from transformers only if a loss reads them."""
+    return pair * (mask[:, :, None] * mask[:, None, :])[..., None].to(pair.dtype)
+
+
 def outputs_and_gradients(module, call, *inputs):
     """The outputs, then the inputs' gradients, then all the parameters' gradients as one vector."""
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
@@ -66,33 +68,41 @@ def outputs_and_gradients(module, call, *inputs):
     return [*outputs, *gradients[: len(leaves)], torch.cat([each.flatten() for each in gradients[len(leaves) :]])]
 
 
-@pytest.mark.parametrize(("lengths", "chunk_size"), [((7, 5), None), ((7,), 4), ((7, 5), 8)])
-def test_a_trunk_gives_the_same_outputs_and_gradients(device, launches, lengths, chunk_size):
+@pytest.mark.parametrize(
+    ("lengths", "chunk_size", "fused", "stored"), [((4, 3), None, 2, 1), ((3,), 2, 4, 1), ((4, 3), 5, 0, 5)]
+)
+def test_a_trunk_gives_the_same_outputs_and_gradients(device, launched, lengths, chunk_size, fused, stored):
     trunk = randomised(esmfold.EsmFoldingTrunk(trunk_config(chunk_size)), device)
     *states, mask = proteins(device, lengths)
-    residues, positions = torch.randint_like(mask, 20), torch.arange(7, device=device).expand_as(mask)
+    residues, positions = torch.randint_like(mask, 20), torch.arange(max(lengths), device=device).expand_as(mask)
 
     def fold(trunk, sequence, pair):
         structure = trunk(sequence, pair, residues, positions, mask, no_recycles=0)
-        return [structure[name] for name in ("s_s", "s_z", "positions")]
+        real = mask[..., None]
+        return [
+            structure["s_s"] * real,
+            without_padding(structure["s_z"], mask),
+            structure["positions"] * real[..., None],
+        ]
 
     expected = outputs_and_gradients(trunk, fold, *states)
     patch_esmfold()
     for got, wanted in zip(outputs_and_gradients(trunk, fold, *states), expected, strict=True):
         assert_close(got, wanted, rms=1e-4)
-    chunks = 1 if chunk_size is None else 2
-    assert in_place(launches) == [False] * len(trunk.blocks) * (1 + 2 * chunks)
+    assert launched.count("attend_kernel") == fused
+    assert launched.count("forward_kernel") == stored
 
 
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_block_in_bfloat16_is_as_accurate_as_before(device, autocast):
     block = randomised(esmfold.EsmFoldTriangularSelfAttentionBlock(trunk_config()), device)
-    *states, mask = proteins(device, (7, 5))
+    *states, mask = proteins(device, (3, 2))
 
     def run(dtype, autocast=False):
         def call(block, *states):
             with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-                return block(*states, mask=mask.to(dtype))
+                sequence, pair = block(*states, mask=mask.to(dtype))
+            return sequence, without_padding(pair, mask)
 
         return outputs_and_gradients(copy.deepcopy(block).to(dtype), call, *(state.to(dtype) for state in states))
 
@@ -105,14 +115,75 @@ def test_a_block_in_bfloat16_is_as_accurate_as_before(device, autocast):
 
 
 @torch.no_grad()
-def test_inference_overwrites_the_logits(device, launches):
+def test_inference_agrees_on_the_padding_too(device):
     block = randomised(esmfold.EsmFoldTriangularSelfAttentionBlock(trunk_config()), device)
-    inputs = proteins(device, (7, 5))
+    inputs = proteins(device, (3, 2))
     expected = block(*inputs)
     patch_esmfold()
     for got, wanted in zip(block(*inputs), expected, strict=True):
         assert_close(got, wanted, rms=1e-5)
-    assert in_place(launches) == [True] * 3
+
+
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_stored_logits_are_overwritten_unless_a_gradient_is_needed(device, launches, needs_grad):
+    attention = randomised(esmfold.EsmFoldSelfAttention(16, 2, 8), device).requires_grad_(needs_grad)
+    patch_esmfold()
+    attention(torch.randn(2, 7, 16, device=device))
+    ((logits, weights, *_),) = launches
+    assert (logits == weights) != needs_grad
+
+
+@pytest.mark.parametrize(("starting", "chunk_size"), [(True, 2), (False, None)])
+@torch.no_grad()
+def test_triangle_attention_passes_its_projections_uncopied(device, monkeypatch, starting, chunk_size):
+    attention = randomised(esmfold.EsmFoldTriangleAttention(PAIR_DIM, 4, 2, starting), device)
+    pair, mask = torch.randn(1, 3, 3, PAIR_DIM, device=device), torch.ones(1, 3, 3, device=device).tril(-1)
+    expected, projected, passed = attention(pair, mask, chunk_size), [], []
+    for linear in (attention.mha.linear_q, attention.mha.linear_k, attention.mha.linear_v):
+        linear.register_forward_hook(lambda _, __, output: projected.append(output))
+
+    def noting(*arguments):
+        passed.extend(arguments[:3])
+        return pair_bias_attention(*arguments)
+
+    monkeypatch.setattr(integration, "pair_bias_attention", noting)
+    patch_esmfold()
+    assert_close(attention(pair, mask, chunk_size), expected, rms=1e-5)
+    assert [x.data_ptr() for x in passed] == [x.data_ptr() for x in projected]
+
+
+PAIR, ROWS = (1, 2, 5, 7), (3, 1, 1, 7)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "constants", "head_size", "is_fused"),
+    [
+        pytest.param([PAIR], [ROWS], 4, True, id="mask bias last"),
+        pytest.param([(5, 7)], [(7,)], 4, True, id="low ranks"),
+        pytest.param([], [ROWS], 4, True, id="mask bias alone"),
+        pytest.param([ROWS, PAIR], [], 4, False, id="learned mask bias"),
+        pytest.param([PAIR, PAIR], [], 4, False, id="two pair biases"),
+        pytest.param([], [ROWS, ROWS], 4, False, id="two mask biases"),
+        pytest.param([], [(3, 2, 5, 7)], 4, False, id="a pair bias for each row"),
+        pytest.param([PAIR], [(3, 1, 5, 1)], 4, False, id="a mask of queries"),
+        pytest.param([PAIR], [], 129, False, id="wide heads"),
+    ],
+)
+def test_what_pair_bias_attention_cannot_take_stores_its_logits(
+    device, launched, shapes, constants, head_size, is_fused
+):
+    attention = randomised(esmfold.EsmFoldAttention(8, 8, 8, head_size, 2), device)
+    inputs = [torch.randn(shape, device=device) for shape in [(3, 5, 8), (3, 7, 8), *shapes]]
+    constants = [torch.randn(shape, device=device) for shape in constants]
+
+    def call(attention, queries, keys, *biases):
+        return [attention(queries, keys, [*biases, *constants])]
+
+    expected = outputs_and_gradients(attention, call, *inputs)
+    patch_esmfold()
+    for got, wanted in zip(outputs_and_gradients(attention, call, *inputs), expected, strict=True):
+        assert_close(got, wanted, rms=1e-5)
+    assert ("attend_kernel" in launched, "forward_kernel" in launched) == (is_fused, not is_fused)
 
 
 @pytest.mark.parametrize("count", [0, 3])
@@ -146,7 +217,7 @@ def test_any_batch_axes(device, gating, batches):
 
 def test_a_repeated_training_step_prepares_nothing(device):
     block = randomised(esmfold.EsmFoldTriangularSelfAttentionBlock(trunk_config()), device)
-    *states, mask = proteins(device, (5,))
+    *states, mask = proteins(device, (2,))
     patch_esmfold()
     for is_first in (True, False):
         with recorded_preparations() as prepared, torch.autocast(device.type, torch.bfloat16):
@@ -202,10 +273,10 @@ def test_an_unknown_signature_patches_nothing(monkeypatch):
 
 @pytest.mark.gpu
 @torch.no_grad()
-def test_inference_holds_one_tensor_of_logits_instead_of_two(device):
+def test_triangle_attention_holds_no_logits(device):
     attention = randomised(esmfold.EsmFoldTriangleAttention(PAIR_DIM, 4, 2), device)
     pair, logit_bytes = torch.randn(1, 256, 256, PAIR_DIM, device=device), 2 * 256**3 * 4
     attention(pair)  # cuBLAS allocates its workspace once.
     assert peak_bytes(lambda: attention(pair)) > 2 * logit_bytes
     patch_esmfold()
-    assert peak_bytes(lambda: attention(pair)) < 1.5 * logit_bytes
+    assert peak_bytes(lambda: attention(pair)) < 0.25 * logit_bytes

@@ -1,23 +1,28 @@
-"""Hugging Face transformers: `patch_esmfold()` makes ESMFold's triangle and sequence attention use the kernel.
+"""Hugging Face transformers: `patch_esmfold()` makes ESMFold's triangle and sequence attention use the kernels.
 
-A training step on a short protein waits for the host, so these methods also dispatch fewer operators than the originals
-do. They merge the batch axes with the heads once and call `bmm`, where `matmul` would expand and reshape each operand.
+Triangle attention is `pair_bias_attention`. Sequence attention returns its weights, so it stores its logits and calls
+`fused_softmax`, as does any call that `pair_bias_attention` cannot take.
+
+A training step on a short protein waits for the host, so that path also dispatches fewer operators than the originals
+do. It merges the batch axes with the heads once and calls `bmm`, where `matmul` would expand and reshape each operand.
 """
 
-import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._common.dispatch import needs_grad
-from ..api import fused_softmax
+from .._pair_bias.checks import LARGEST_HEAD_SIZE
+from .._pair_bias.inputs import sort_biases
+from ..api import fused_softmax, pair_bias_attention
+from ._patching import Patch
 
 __all__ = ["patch_esmfold", "unpatch_esmfold"]
 
-_originals: dict[Any, Callable[..., Any]] = {}
+_esmfold = Patch("transformers")
 
 
 def patch_esmfold() -> None:
@@ -25,30 +30,15 @@ def patch_esmfold() -> None:
 
     No parameter or checkpoint changes. Calling it again is harmless.
     """
-    import transformers
-    from transformers.models.esm import modeling_esmfold
-
-    replacements: dict[Any, Callable[..., Any]] = {
-        modeling_esmfold.EsmFoldAttention: _attention,
-        modeling_esmfold.EsmFoldSelfAttention: _self_attention,
-    }
-    for owner, forward in replacements.items():
-        expected, found = (list(inspect.signature(each).parameters) for each in (forward, owner.forward))
-        if found != expected:
-            raise RuntimeError(
-                f"{owner.__name__}.forward must take {expected}, but in transformers {transformers.__version__} it "
-                f"takes {found}; nothing was patched"
-            )
-    for owner, forward in replacements.items():
-        _originals.setdefault(owner, owner.forward)
-        owner.forward = forward
+    module = "transformers.models.esm.modeling_esmfold"
+    _esmfold.apply(
+        {f"{module}:EsmFoldAttention.forward": _attention, f"{module}:EsmFoldSelfAttention.forward": _self_attention}
+    )
 
 
 def unpatch_esmfold() -> None:
     """Undo `patch_esmfold`. It does nothing if ESMFold is not patched."""
-    while _originals:
-        owner, forward = _originals.popitem()
-        owner.forward = forward
+    _esmfold.undo()
 
 
 def _attention(
@@ -74,10 +64,13 @@ def _attention(
     if kv_x.shape[:-2] != batch:
         batch = torch.broadcast_shapes(batch, kv_x.shape[:-2])
         q_x, kv_x = q_x.expand(*batch, -1, -1), kv_x.expand(*batch, -1, -1)
-    # The original divides a view in place, which autograd undoes with several copies.
-    queries = _by_head(self.linear_q(q_x) / math.sqrt(self.c_hidden), heads)
-    keys, values = _by_head(self.linear_k(kv_x), heads), _by_head(self.linear_v(kv_x), heads)
-    attended, _ = _attend(queries, keys, values, (*batch, heads), None, biases or [])
+    q, k, v = (_by_head(x, heads) for x in (self.linear_q(q_x), self.linear_k(kv_x), self.linear_v(kv_x)))
+    if _fits_pair_bias_attention(q, biases or []):
+        attended = pair_bias_attention(q, k, v, biases).transpose(-2, -3)
+    else:
+        # The original divides a view in place, which autograd undoes with several copies.
+        queries, keys, values = (x.flatten(0, -3) for x in (q / math.sqrt(self.c_hidden), k, v))
+        attended, _ = _attend(queries, keys, values, (*batch, heads), None, biases or [])
     return self.linear_o(_gated(attended, None if self.linear_g is None else self.sigmoid(self.linear_g(q_x))))
 
 
@@ -93,8 +86,18 @@ def _self_attention(
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    """`[..., L, H * C]` as `[... * H, L, C]`."""
-    return x.unflatten(-1, (heads, -1)).transpose(-2, -3).flatten(0, -3)
+    """A view of `[..., L, H * C]` as `[..., H, L, C]`."""
+    return x.unflatten(-1, (heads, -1)).transpose(-2, -3)
+
+
+def _fits_pair_bias_attention(q: Tensor, biases: Sequence[Tensor]) -> bool:
+    """A chunk of one protein does. In a chunk of a batch, `chunk_layer` has copied the pair bias for every row."""
+    if q.ndim < 4 or q.shape[-1] > LARGEST_HEAD_SIZE or len(biases) > 2:
+        return False
+    pair_bias, mask_bias = sort_biases(biases)
+    if pair_bias is not None and math.prod(pair_bias.shape[-4:-3]) != 1:
+        return False
+    return mask_bias is None or (math.prod(mask_bias.shape[-3:-1]) == 1 and not needs_grad(mask_bias))
 
 
 def _attend(
