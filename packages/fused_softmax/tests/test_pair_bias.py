@@ -187,6 +187,11 @@ def test_every_parameter_counts(make_inputs):
     assert_every_parameter_counts(pair_bias_attention, setting(0.1), setting(0.9))
 
 
+def test_the_reference_compiles(make_inputs):
+    inputs = make_inputs(queries=5, keys=7, dtype=torch.float32)
+    assert_close(testing.compiled(reference.pair_bias_attention)(*inputs), reference.pair_bias_attention(*inputs))
+
+
 def test_compile_with_dynamic_shapes(make_inputs):
     def attend(q, k, v, bias):
         return pair_bias_attention(q, k, v, [bias], k[:, 0, :, 0] < 1)

@@ -63,8 +63,7 @@ def pair_bias_attention(
     with without_autocast(q.device):
         weights = fused_softmax(queries.to(exact) @ keys.to(exact).mT, real, biases, scale=resolve_scale(scale, q))
         result = (weights @ values.to(exact)).to(q.dtype)
-    order = sorted(range(q.ndim), key=lambda axis: -q.stride(axis))
-    return result.permute(order).contiguous().permute([order.index(axis) for axis in range(q.ndim)])
+    return torch.zeros_like(q) + result  # A sum is laid out as its first term is.
 
 
 def _logits(input: Tensor, biases: list[Tensor], scale: float) -> Tensor:
