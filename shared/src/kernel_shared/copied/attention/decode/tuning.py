@@ -1,4 +1,4 @@
-"""Tile tables for decoding, by the heads' width, measured with forgetting_attn's `benchmarks/tune_decode.py`."""
+"""Tile tables for decoding, by the heads' width. forgetting_attn's `benchmarks/tune_decode.py` times candidates."""
 
 from typing import NamedTuple
 

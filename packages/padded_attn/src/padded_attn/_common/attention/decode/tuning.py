@@ -1,5 +1,5 @@
 # A copy of shared/src/kernel_shared/copied/attention/decode/tuning.py. Edit that file and run `nox -s sync`.
-"""Tile tables for decoding, by the heads' width, measured with forgetting_attn's `benchmarks/tune_decode.py`."""
+"""Tile tables for decoding, by the heads' width. forgetting_attn's `benchmarks/tune_decode.py` times candidates."""
 
 from typing import NamedTuple
 
