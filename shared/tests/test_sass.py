@@ -34,6 +34,12 @@ def test_a_descriptor_is_followed_through_a_pair_of_stack_slots(half):
     assert matmuls_with_unset_descriptors(listing(*SET, f"MOV R{8 + half}, UR5", "@P0 BRA 0x70", *spill, MATMUL)) == []
 
 
+@pytest.mark.parametrize(("between", "expected"), [("SHF.L.U64.HI R8, R2, 0x2, R3", []), ("LDG.E.64 R8, [R2]", [0x60])])
+def test_only_an_instruction_with_a_wide_result_overwrites_the_next_register(between, expected):
+    spill = ["MOV R9, UR5", between, "R2UR UR5, R9"]
+    assert matmuls_with_unset_descriptors(listing(*SET, SKIP, *spill, MATMUL)) == expected
+
+
 def test_a_partition_behind_a_jump_table_is_checked():
     code = listing("BRX R6 -0x10", SKIP, *SET, "NOP", "NOP", MATMUL)
     assert matmuls_with_unset_descriptors(code) == [0x60]

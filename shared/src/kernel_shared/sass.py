@@ -29,6 +29,11 @@ class _Instruction(NamedTuple):
     def never_falls_through(self) -> bool:
         return self.name.startswith(_JUMPS) and not self.guarded and len(self.operands) == 1
 
+    @property
+    def writes_pair(self) -> bool:
+        """A shift of 64 bits gives only one half."""
+        return ("64" in self.name or "WIDE" in self.name) and "SHF" not in self.name
+
 
 def _matmul_code(listing: str) -> list[_Instruction]:
     """The instructions in the output of `cuobjdump -sass`, or none unless there is a Hopper matmul among them."""
@@ -47,7 +52,7 @@ def sums_of_unwritten_registers(listing: str) -> list[int]:
         registers = re.findall(r"UR\d+", " ".join(instruction.operands))
         if instruction.name.startswith("UIADD3") and not named.issuperset(registers[1:]):
             faulty.append(instruction.address)
-        named.update(registers, map(_next, registers) if "64" in instruction.name or "WIDE" in instruction.name else ())
+        named.update(registers, map(_next, registers) if instruction.writes_pair else ())
     return faulty
 
 
@@ -108,7 +113,7 @@ def _execute(instruction: _Instruction, state: _State) -> _State:
         written[_next(target)] = _values(_next(sources[0]), state)
         if name != "UIADD3.64":
             written[target] = _values(sources[0], state)
-    elif "64" in name or "WIDE" in name:
+    elif instruction.writes_pair:
         written[_next(target)] = _UNKNOWN
     after = {key: values for key, values in (state | written).items() if values != _UNKNOWN}
     return _join(state, after) if instruction.guarded else after
