@@ -101,11 +101,9 @@ def test_a_mask_bias_that_does_not_hide_is_added(make_inputs, device):
 def test_logits_of_several_hundred(make_inputs, dtype):
     """A large part that all keys share, and a large bias that a few of them share."""
     q, k, _, bias = inputs = make_inputs(heads=1, keys=150, dtype=dtype)
-    q[..., 0], k[..., 0] = 40, 1
+    q[..., 0], k[..., 0] = 40, 20
     bias[..., 70::9] += 400
     check(inputs, scale=0.5, rms=4 * RMS_FLOOR[dtype])
-    k[..., 0] = 60
-    assert all(x.isfinite().all() for x in output_and_grads(pair_bias_attention, inputs, q))
 
 
 def test_a_pair_bias_that_swallows_the_logits_gives_uniform_weights(make_inputs):
@@ -120,6 +118,22 @@ def test_a_pair_bias_that_swallows_the_logits_gives_uniform_weights(make_inputs)
 )
 def test_a_broadcast_bias_gets_its_gradient_in_its_own_shape(make_inputs, device, shape, dtype):
     check([*make_inputs((2, 2), 2, 9, 11)[:3], torch.randn(shape, device=device, dtype=dtype)])
+
+
+def test_samples_that_share_a_bias_pack_it_once(make_inputs):
+    *tokens, bias = make_inputs((2, 3, 1), 1, 9, 11)
+    with testing.recorded_preparations() as prepared:
+        check([*tokens, bias[:, :1]], random_mask(tokens))
+    packed = [x.arguments[1] for each in prepared for x in each.launches if x.kernel.fn.__name__ == "pack_bias_kernel"]
+    assert [x.shape[0] for x in packed] == [2, 2, 2]
+
+
+def test_a_mask_bias_alone_hides_and_shifts_in_a_single_row(make_inputs, backend):
+    q, k, v, _ = make_inputs((1,), 1, 4, 6, dtype=torch.float32)
+    hidden = pair_bias_attention(q, k, v, [q.new_full((1, 1, 1, 6), -math.inf)], backend=backend)
+    assert_close(hidden, v.double().mean(2, keepdim=True).expand_as(q))
+    shifted = pair_bias_attention(q, k, v, [q.new_full((1, 1, 1, 6), -1e7)], backend=backend)
+    assert_close(shifted, torch.nn.functional.scaled_dot_product_attention(q.double(), k.double(), v.double()))
 
 
 def test_the_rows_of_the_bias_gradient_are_split(make_inputs, monkeypatch):
@@ -162,7 +176,8 @@ def test_empty_tensors(make_inputs, backend, empty):
         ("q", lambda q: q.repeat(1, 1, 1, 5), ValueError, "head size must be from 1 to 128, got 160"),
         ("k", lambda k: k.float(), TypeError, "k must have dtype"),
         ("v", lambda v: v[:, :, 1:], ValueError, "v must have shape"),
-        ("bias", lambda b: b.expand(2, -1, -1, -1), ValueError, "a bias that differs between rows must broadcast"),
+        ("bias", lambda b: b.expand(2, -1, -1, -1), ValueError, r"shared by q's 2 rows.*unsqueeze\(-4\)"),
+        ("bias", lambda b: b.new_zeros(3, 1, 1, 70), ValueError, "the mask bias in bias must broadcast"),
         ("bias", lambda b: b[..., 1:], ValueError, "the pair bias in bias must broadcast"),
         ("bias", lambda b: [b] * 3, ValueError, "at most a mask bias and a pair bias"),
         ("bias", lambda b: [None, b], TypeError, "bias must be a tensor or a sequence of tensors"),

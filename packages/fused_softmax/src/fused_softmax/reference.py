@@ -56,7 +56,11 @@ def pair_bias_attention(
     if mask is not None:
         real = real & (mask_of_rows(mask, q) != 0)
     if mask_bias is not None:
-        real = real & ~(mask_bias.float() <= HIDING_MASK_BIAS)
+        mask_bias = mask_bias.detach().to(exact)
+        real = real & ~(mask_bias <= HIDING_MASK_BIAS)
+        # This changes no weight, and keeps a large mask bias from rounding the logits.
+        largest = torch.nn.functional.pad(mask_bias.where(real, -torch.inf), (0, 1), value=HIDING_MASK_BIAS)
+        mask_bias = mask_bias - largest.amax(-1, keepdim=True)
     has_keys, biases = real.any(-1, keepdim=True), [x.to(exact) for x in (mask_bias, pair_bias) if x is not None]
     # Tokens that take no part may hold NaN, which a weight of zero would not remove.
     queries, keys, values = q.where(has_keys, 0), k.where(real.mT, 0), v.where(real.mT | ~has_keys, 0)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._common.arguments import FLOATS, check_number, check_shape, check_tensor
 from .._softmax.checks import MASK_DTYPES
-from .inputs import Inputs
+from .inputs import Inputs, has_pairs_for_each_row
 
 LARGEST_HEAD_SIZE = 128
 
@@ -31,10 +31,13 @@ def check_attention(inputs: Inputs, scale: float | None) -> None:
         check_tensor("bias", pair_bias, FLOATS, q.device)
         _check_broadcasts("the pair bias in bias", pair_bias, "..., 1, H, Q, K", (*leading, 1, heads, queries, keys))
     if mask_bias is not None:
+        if has_pairs_for_each_row(mask_bias):
+            raise ValueError(
+                f"bias must be shared by q's {rows} rows, got {list(mask_bias.shape)}; "
+                "if each has its own, call unsqueeze(-4) on q, k, v and bias"
+            )
         check_tensor("bias", mask_bias, FLOATS, q.device)
-        _check_broadcasts(
-            "a bias that differs between rows", mask_bias, "..., R, 1, 1, K", (*leading, rows, 1, 1, keys)
-        )
+        _check_broadcasts("the mask bias in bias", mask_bias, "..., R, 1, 1, K", (*leading, rows, 1, 1, keys))
         if mask_bias.requires_grad and torch.is_grad_enabled():
             raise ValueError("the mask bias in bias gets no gradient, but requires one; detach it")
     if mask is not None:

@@ -31,7 +31,8 @@ def forward(recorder: Recorder, *arguments: Any) -> None:
         recorder.run(Tensor.zero_, out)
         recorder.run(Tensor.zero_, statistics)
         return
-    for *own, own_out, own_statistics in _batches([*_broadcast(inputs), out, statistics]):
+    inputs, (out, statistics) = _arrange(inputs, out, statistics)
+    for *own, own_out, own_statistics in _batches([*inputs, out, statistics]):
         batch = _Batch(recorder, Inputs(*own), options.scale)
         batch.launch(attend_kernel, [own_out], own_statistics, batch.pack_bias())
 
@@ -47,9 +48,10 @@ def backward(recorder: Recorder, *arguments: Any) -> None:
         return
     # The gradient of `out.sum()` has strides of 0, and a saved-tensor hook may change the statistics' layout.
     grad_out = grad_out if grad_out.stride(-1) == 1 else recorder.contiguous(grad_out)
+    others = grad_out, out, grad_q, grad_k, grad_v, recorder.contiguous(statistics)
+    inputs, (*arranged, grad_bias) = _arrange(inputs, *others, grad_bias)
     sums = _empty_sums(recorder, inputs) if options.with_grad_bias else None
-    others = [grad_out, out, grad_q, grad_k, grad_v, recorder.contiguous(statistics), sums]
-    for *own, grads, outs, dq, dk, dv, own_statistics, own_sums in _batches([*_broadcast(inputs), *others]):
+    for *own, grads, outs, dq, dk, dv, own_statistics, own_sums in _batches([*inputs, *arranged, sums]):
         batch = _Batch(recorder, Inputs(*own), options.scale)
         of_queries = own_statistics, recorder.empty(own_statistics[..., 0, :].shape, torch.float32)
         bias = batch.pack_bias()
@@ -75,17 +77,21 @@ def _empty_sums(recorder: Recorder, inputs: Inputs) -> Tensor:
     return recorder.empty((*leading, splits, heads, queries, keys), torch.float32)
 
 
-def _broadcast(inputs: Inputs) -> Inputs:
+def _arrange(inputs: Inputs, *others: Tensor) -> tuple[Inputs, list[Any]]:
+    """Views in which the biases and the mask are broadcast.
+
+    If there is one row, a leading axis that shares the pair bias takes its place, as diffusion samples do. Otherwise
+    the bias would be packed for each sample.
+    """
     q, k, v, pair_bias, mask_bias, mask = inputs
+    mask = None if mask is None else mask_of_rows(mask, q)
+    if q.ndim > 4 and q.shape[-4] == 1 and (pair_bias is None or math.prod(pair_bias.shape[-5:-4]) == 1):
+        fewer: list[Any] = [x if x is None or x.ndim < 4 else x.squeeze(-4) for x in (*inputs[:5], mask, *others)]
+        return _arrange(Inputs._make(fewer[:6]), *fewer[6:])
     (*leading, rows, heads, queries, _), keys = q.shape, k.shape[-2]
-    return Inputs(
-        q,
-        k,
-        v,
-        None if pair_bias is None else pair_bias.expand(*leading, 1, heads, queries, keys),
-        None if mask_bias is None else mask_bias.expand(*leading, rows, 1, 1, keys),
-        None if mask is None else mask_of_rows(mask, q).expand(*leading, rows, 1, 1, keys),
-    )
+    pair_bias = None if pair_bias is None else pair_bias.expand(*leading, 1, heads, queries, keys)
+    masks = [x if x is None else x.expand(*leading, rows, 1, 1, keys) for x in (mask_bias, mask)]
+    return Inputs(q, k, v, pair_bias, *masks), list(others)
 
 
 def _batches(tensors: Sequence[Any]) -> Iterator[list[Any]]:

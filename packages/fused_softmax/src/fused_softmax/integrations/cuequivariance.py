@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from .._common.arguments import check_shape, check_tensor
+from .._pair_bias.inputs import has_pairs_for_each_row
 from ..api import pair_bias_attention
 from ._patching import Patch
 
@@ -163,7 +164,7 @@ def _openfold3_attention(q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tenso
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, biases: Sequence[Tensor], mask: Tensor | None, scale: float) -> Tensor:
     """The result has q's rank, since the patches also bring calls that the models would not make to cuEquivariance."""
-    if biases[-1].shape[-4] == 1:
+    if not any([has_pairs_for_each_row(bias) for bias in biases]):  # noqa: C419
         return pair_bias_attention(q, k, v, biases, mask, scale=scale)
     # `chunk_layer` gives each row of a batch its own copy of the pair bias, so each row is a batch entry here.
     q, k, v, *biases = [x.unsqueeze(-4) for x in (q, k, v, *biases)]
