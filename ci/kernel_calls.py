@@ -26,9 +26,9 @@ def _attention_forms(every_row: bool, typical_size: int) -> list[tuple[torch.dty
 
 
 def _decoding_steps(every_row: bool, dtype: torch.dtype, *sizes: int, gates: Any = None) -> list[dict[str, Any]]:
-    """A mix of single tokens and a chunk. A large group of query heads makes the tallest tile."""
+    """A mix of single tokens and a chunk, and then single tokens in the shortest tile and in the tallest."""
     mix = Requests([200] * 3, [1, 1, 100], (8, 2), (sizes[0], sizes[1]), 16, dtype, gates)
-    others = [mix._replace(queries=1, heads=(128, 2), page_size=None)] if every_row else []
+    others = [mix._replace(queries=1), mix._replace(queries=1, heads=(128, 2), page_size=None)] if every_row else []
     return [requests.arguments("cpu") for requests in (mix, *others)]
 
 
