@@ -95,7 +95,7 @@ def test_compile_with_dynamic_shapes(device):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 128])
 def test_a_long_chunk_equals_the_training_kernel(device, size):
-    step = Gated([9000], 3000, (8, 2), (size, size), 64, torch.bfloat16, (-0.002, 0)).arguments(device)
+    step = Gated([9000], 3000, (8, 2), (size, size), 64, torch.bfloat16, gates=(-0.002, 0)).arguments(device)
     k, v, g = (step[f"{x}_cache"][step["block_table"]].flatten(1, 2)[:, :9000].float() for x in "kvg")
     expected = forgetting_attn.parallel_forgetting_attn(step["q"].float(), k, v, g)
     assert_close(forgetting_attn_decode(**step), expected)

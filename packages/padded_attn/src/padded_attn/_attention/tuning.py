@@ -32,6 +32,16 @@ SHORTEST_FUSED = 1280
 FEWEST_FUSED_ROUNDS = {False: 4, True: 8}
 """By whether the call is causal, where the longest jobs come last."""
 
+# Further steps for each logit need registers, and with large tiles dq waits less often for a bias or for noise.
+FORWARD_WITH_STEPS = PIPELINED_FORWARD | {128: PIPELINED_FORWARD[128]._replace(registers=240)}
+BACKWARD_DQ_WITH_STEPS = PIPELINED_BACKWARD_DQ | {
+    128: Pipeline(block_streamed=128, first_stages=2, second_stages=2, registers=240)
+}
+# Segments are mostly short, and so many of their tiles are masked.
+SEGMENTED_FORWARD = SHORT_JOB_FORWARD | {
+    128: Pipeline(block_streamed=64, first_stages=4, second_stages=4, in_registers=True, optimistic=True)
+}
+
 # A Hopper kernel may have this many times the rows of a portable one, which packs a group's heads, and still be faster.
 MOST_PIPELINED_PADDING = 1.4
 
@@ -79,9 +89,7 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
     if fills_tiles and suits_pipeline(problem, problem.queries, problem.keys, 3 if width == 64 else 1):
         if width == 64 and 64 < problem.keys <= 3 * SHORT_TEXT.block_streamed:
             return SHORT_TEXT
-        return (SHORT_JOB_FORWARD if has_short_jobs(problem, problem.keys) else PIPELINED_FORWARD)[
-            problem.pipelined_width
-        ]
+        return _pipelined_forward_table(problem)[problem.pipelined_width]
     if 64 < problem.keys <= ONE_KEY_TILE.block_keys and width <= 128 and not problem.has_steps_for_pairs:
         return ONE_KEY_TILE
     if rows <= FEW_ROWS[width].block_queries:
@@ -93,8 +101,18 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
     return (HOPPER_SMALL if small else HOPPER_FORWARD)[width]
 
 
+def _pipelined_forward_table(problem: Problem) -> dict[int, Pipeline]:
+    if problem.segmented:
+        return SEGMENTED_FORWARD
+    if has_short_jobs(problem, problem.keys):
+        return SHORT_JOB_FORWARD
+    return FORWARD_WITH_STEPS if problem.has_steps_for_pairs else PIPELINED_FORWARD
+
+
 def select_backward_dq(problem: Problem) -> Tiles | Pipeline:
-    pipelined = SHORT_JOB_BACKWARD_DQ if has_short_jobs(problem, problem.keys) else PIPELINED_BACKWARD_DQ
+    pipelined = BACKWARD_DQ_WITH_STEPS if problem.has_steps_for_pairs else PIPELINED_BACKWARD_DQ
+    if has_short_jobs(problem, problem.keys):
+        pipelined = SHORT_JOB_BACKWARD_DQ
     return select_row(problem, pipelined, HOPPER_BACKWARD_DQ, HOPPER_FLOAT32_BACKWARD_DQ)
 
 

@@ -61,9 +61,9 @@ class Problem(NamedTuple):
 
     @property
     def visible_share(self) -> float:
-        """Of all pairs of a query and a key, going by the causal limit and the window alone."""
+        """Of all pairs of a query and a key, going by the causal limit, and the window as a job's tiles cover it."""
         share = 1 - min(self.queries / self.keys, 1) / 2 if self.causal else 1
-        return share if self.window is None else min(share, self.window / self.keys)
+        return share if self.window is None else min(share, (self.window + RESIDENT_TOKENS) / self.keys)
 
     @property
     def is_brief(self) -> bool:

@@ -115,10 +115,11 @@ def _launch_range(call: _Call, row: DecodeTiles | Pipeline, members: int, fewest
     if step.cu_seqlens_q is not None and fewest > 1:
         tiles = ceil_div(problem.queries, block_rows * blocks)
     programs = problem.device.multiprocessors * row.programs * min(blocks, _MOST_FILLINGS) // blocks
+    if isinstance(row, DecodeTiles) and programs < tiles * bundles * tuning.FEWEST_SPLITS_OF_ONE_WAVE:
+        programs *= tuning.WAVES
     reach = problem.keys if call.window is None else min(call.window, problem.keys)
     spare = max(min(programs // bundles, tiles * ceil_div(reach, shortest)), 1)
-    # A tile is split only if it is at least 1.5 shares long, so rounding adds at most a third.
-    bundle_entries = 4 * spare // 3 * min(block_rows, most * members) if spare > 1 else 0
+    bundle_entries = spare * min(block_rows, most * members) if spare > 1 else 0
     requests = Requests(
         *(step.cache_seqlens, step.seq_start, step.cu_seqlens_q, call.window),
         *(problem.batch, problem.queries, problem.keys),
@@ -140,7 +141,6 @@ def _launch_range(call: _Call, row: DecodeTiles | Pipeline, members: int, fewest
             *(*map(view, step[:3]), *arguments, lanes, fewest > 1, config),
             num_warps=row.warps,
             num_stages=row.stages,
-            maxnreg=row.registers,
             enable_fp_fusion=True,
         )
     _launch_merge(call, requests, partials, blocks, lanes, config, typical_splits=spare // min(tiles, in_block))

@@ -4,7 +4,7 @@ A launch serves the requests whose number of queries lies in a range. It takes t
 `members`, which share a key head. A request's *rows* are its queries, each with all the heads of one bundle.
 A job is a tile of rows and one split of its keys.
 
-Each block of requests has, for each bundle, a slot for every tile and about `spare_slots` more, which it assigns in
+Each block of requests has, for each bundle, a slot for every tile and `spare_slots` more, which it assigns in
 proportion to the work. Every program works that out for itself, which is quicker than another launch. The arithmetic is
 in integers, so that they all agree.
 """
@@ -117,9 +117,10 @@ def share_out(requests: Requests, block: tl.tensor, bundle: tl.tensor, lanes: tl
     if requests.window is not None:
         lengths = tl.minimum(lengths, requests.window)
     tiles = tl.cdiv(rows, ROWS)
-    fair = tl.cdiv(tl.sum(tiles.to(tl.int64) * lengths, 0), requests.spare_slots)
-    fair = tl.minimum(tl.maximum(fair, requests.shortest_split), 2**31 - 1).to(tl.uint32)
-    splits = tl.maximum((lengths.to(tl.uint32) + fair // 2) // fair, 1).to(tl.int32)
+    work, spare = tl.sum(tiles.to(tl.int64) * lengths, 0), requests.spare_slots.to(tl.int64)
+    # Rounded down, since a few jobs too many would be a further wave.
+    shares = (lengths * spare).to(tl.uint64) // tl.maximum(work, spare * requests.shortest_split).to(tl.uint64)
+    splits = tl.where(tiles > 0, tl.maximum(shares.to(tl.int32), 1), 1)
     entries = tl.where(splits > 1, rows * splits, 0)
     first_entry = (block * (requests.heads // requests.members) + bundle) * requests.bundle_entries
     return Shares(each.number, rows, tiles, splits, first_entry + tl.cumsum(entries, 0) - entries)

@@ -15,22 +15,20 @@ class DecodeTiles(NamedTuple):
     block_keys: int
     warps: int
     stages: int
-    programs: int = 16
-    """For each multiprocessor. More shorten the last wave, but each has to fill its pipeline and store a result."""
-    shortest_split: int = 256
+    programs: int = 4
+    """How many share a multiprocessor. That many on each are a *wave*."""
+    shortest_split: int = 128
     """In keys."""
-    registers: int | None = None
-    """At most, for each thread. With 168, three programs of four warps share a multiprocessor."""
 
 
 HOPPER = {
     64: DecodeTiles(block_rows=16, block_keys=64, warps=2, stages=3),
-    128: DecodeTiles(block_rows=16, block_keys=64, warps=4, stages=3, programs=6),
-    256: DecodeTiles(block_rows=16, block_keys=32, warps=4, stages=3),
+    128: DecodeTiles(block_rows=32, block_keys=32, warps=2, stages=3),
+    256: DecodeTiles(block_rows=16, block_keys=32, warps=4, stages=3, programs=2),
 }
 # For several queries in each request, or a large group of heads.
 HOPPER_TALL = {
-    64: DecodeTiles(block_rows=64, block_keys=64, warps=4, stages=3, programs=4),
+    64: DecodeTiles(block_rows=64, block_keys=64, warps=4, stages=3),
     128: DecodeTiles(block_rows=64, block_keys=64, warps=4, stages=3, programs=2),
     256: DecodeTiles(block_rows=32, block_keys=32, warps=4, stages=3, programs=2),
 }
@@ -41,9 +39,9 @@ PORTABLE = {
     256: DecodeTiles(block_rows=16, block_keys=32, warps=4, stages=2),
 }
 PORTABLE_CHUNKS = {
-    64: DecodeTiles(block_rows=64, block_keys=64, warps=4, stages=2, programs=4, shortest_split=512),
-    128: DecodeTiles(block_rows=64, block_keys=32, warps=4, stages=2, programs=4, shortest_split=512),
-    256: DecodeTiles(block_rows=32, block_keys=32, warps=4, stages=1, programs=4, shortest_split=512),
+    64: DecodeTiles(block_rows=64, block_keys=64, warps=4, stages=2, programs=2, shortest_split=512),
+    128: DecodeTiles(block_rows=64, block_keys=32, warps=4, stages=2, programs=2, shortest_split=512),
+    256: DecodeTiles(block_rows=32, block_keys=32, warps=4, stages=1, programs=2, shortest_split=512),
 }
 # Larger tiles spill.
 FLOAT32 = {
@@ -52,6 +50,10 @@ FLOAT32 = {
     256: DecodeTiles(block_rows=16, block_keys=16, warps=8, stages=1),
 }
 SHORTEST_PIPELINED_SPLIT = 1024
+# One wave is fastest, since each job has to fill its pipeline and store a result. But with few splits to a request,
+# rounding would leave much of it empty.
+FEWEST_SPLITS_OF_ONE_WAVE = 8
+WAVES = 3
 
 
 def select_tiles(problem: Problem, rows: int) -> DecodeTiles:
