@@ -11,7 +11,8 @@ CARRIED_ONLY_BY = {
     "attention/__init__.py": (*_ATTENTION, "fused_softmax"),
     "attention/heads.py": (*_ATTENTION, "fused_softmax"),
     "attention": _ATTENTION,
-    "gluon.py": (*_ATTENTION, "fp8_index"),
+    "gluon.py": (*_ATTENTION, "fp8_index", "fused_softmax"),
+    "rings.py": (*_ATTENTION, "fused_softmax"),
 }
 """By file or folder, of which the first that fits counts. Every package carries the rest."""
 

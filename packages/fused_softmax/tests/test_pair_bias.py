@@ -11,6 +11,7 @@ from fused_softmax import pair_bias_attention, reference
 from fused_softmax._pair_bias import ops, tuning
 from kernel_shared import assert_close, testing, transforms
 from kernel_shared.accuracy import RMS_FLOOR
+from kernel_shared.copied.device import DeviceInfo
 from kernel_shared.repeated_calls import assert_every_parameter_counts
 from kernel_shared.testing import assert_same_bits, output_and_grads
 
@@ -26,6 +27,21 @@ def make_inputs(device):
         return [x.to(dtype) for x in (*tokens, bias)]
 
     return make
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def kernels(request, device, monkeypatch, launched):
+    """Run the test with each family of kernels, and fail it unless that family ran."""
+    hopper = request.param == "hopper"
+    if hopper and not testing.runs_hopper_kernels(device):
+        pytest.skip("needs a Hopper GPU")
+    # Few programs, so that each takes several jobs.
+    testing.pretend_device(DeviceInfo("nvidia", (9, 0) if hopper else (8, 0), 0, 2), monkeypatch)
+    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_TOKENS", 1)
+    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_ROWS", 1)
+    yield
+    for name in ("attend", "grad_q", "grad_kv"):
+        assert (f"{name}_kernel_sm90" in launched) == hopper
 
 
 def check(inputs, mask=None, mask_bias=None, rms=None, **options):
@@ -79,8 +95,36 @@ def test_head_sizes_and_odd_lengths(make_inputs, size, dtype):
     assert [x.stride() for x in results[:4]] == [x.stride() for x in (inputs[0], *inputs[:3])]
 
 
+@pytest.mark.parametrize(
+    ("size", "queries", "keys", "bias_dtype"),
+    [(8, 131, 70, torch.bfloat16), (24, 60, 200, torch.float32), (32, 197, 259, torch.bfloat16)],
+)
+def test_rows_that_end_at_different_keys(make_inputs, kernels, device, size, queries, keys, bias_dtype):
+    *tokens, bias = make_inputs((2, 3), 1, queries, keys, size, torch.bfloat16)
+    stops = torch.tensor([[keys, 5, 66], [0, keys - 1, 0]], device=device)
+    mask = random_mask(tokens, 0.9) & (torch.arange(keys, device=device) < stops[..., None])
+    check([*tokens, bias.to(bias_dtype)], mask)
+
+
+def test_wider_heads_take_the_hopper_kernel_only_forward(make_inputs, device, monkeypatch, launched):
+    if not testing.runs_hopper_kernels(device):
+        pytest.skip("needs a Hopper GPU")
+    testing.pretend_device(DeviceInfo("nvidia", (9, 0), 0, 2), monkeypatch)
+    inputs = make_inputs((3,), 1, 130, 75, 48)
+    check(inputs, random_mask(inputs))
+    assert [name for name in launched if name.endswith("_sm90")] == ["attend_kernel_sm90"]
+
+
+def test_nan_in_a_real_pair_reaches_only_its_own_query(make_inputs, kernels):
+    inputs = make_inputs((2,), 1, 9, 11)
+    inputs[3][..., 4, 7] = math.nan
+    out, dq, *_ = output_and_grads(pair_bias_attention, inputs, inputs[0])
+    for result in (out, dq):
+        assert result[:, :, 4].isnan().all() and result.isnan().sum() == result[:, :, 4].numel()
+
+
 @pytest.mark.parametrize("form", ["mask", "-1e9", "-inf"])
-def test_hidden_keys_may_hold_nan_and_an_empty_row_gives_the_mean(make_inputs, form):
+def test_hidden_keys_may_hold_nan_and_an_empty_row_gives_the_mean(make_inputs, kernels, form):
     q, k, v, bias = inputs = make_inputs((3,), 1, 40, 140)
     mask = random_mask(inputs)
     mask[0, :66] = mask[1] = mask[:, 120:] = False
@@ -91,14 +135,14 @@ def test_hidden_keys_may_hold_nan_and_an_empty_row_gives_the_mean(make_inputs, f
     assert not dq[1].any() and not dk[~mask[:, None]].any() and not dbias[..., 120:].any()
 
 
-def test_a_mask_bias_that_does_not_hide_is_added(make_inputs, device):
-    inputs = make_inputs(heads=1, dtype=torch.float32)
+def test_a_mask_bias_that_does_not_hide_is_added(make_inputs, kernels, device):
+    inputs = make_inputs(heads=1)
     mask_bias = torch.randn(2, 1, 1, 70, device=device) + torch.tensor([0, -1e5], device=device).view(2, 1, 1, 1)
     check(inputs, random_mask(inputs), mask_bias, scale=-0.3)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_logits_of_several_hundred(make_inputs, dtype):
+def test_logits_of_several_hundred(make_inputs, kernels, dtype):
     """A large part that all keys share, and a large bias that a few of them share."""
     q, k, _, bias = inputs = make_inputs(heads=1, keys=150, dtype=dtype)
     q[..., 0], k[..., 0] = 40, 20
@@ -106,7 +150,7 @@ def test_logits_of_several_hundred(make_inputs, dtype):
     check(inputs, scale=0.5, rms=4 * RMS_FLOOR[dtype])
 
 
-def test_a_pair_bias_that_swallows_the_logits_gives_uniform_weights(make_inputs):
+def test_a_pair_bias_that_swallows_the_logits_gives_uniform_weights(make_inputs, kernels):
     q, k, v, bias = make_inputs((1,), 1)
     out, _, _, dv, _ = output_and_grads(pair_bias_attention, (q, k, v, torch.full_like(bias.float(), -1e30)), q)
     assert_close(out, v.double().mean(2, keepdim=True).expand_as(out))
@@ -142,7 +186,7 @@ def test_the_rows_of_the_bias_gradient_are_split(make_inputs, monkeypatch):
     check(inputs, random_mask(inputs))
 
 
-def test_the_ending_node_and_leading_axes_that_do_not_merge(make_inputs):
+def test_the_ending_node_and_leading_axes_that_do_not_merge(make_inputs, kernels):
     tokens = [x.transpose(0, 1).transpose(2, 4) for x in make_inputs((2, 2, 3), 1, 3, 3, 8)[:3]]
     bias = make_inputs((2, 1, 3), 1, 3, 3)[3].mT
     check([*tokens, bias], random_mask(tokens).mT.float())
@@ -284,4 +328,4 @@ def test_new_lengths_compile_few_variants(make_inputs, tmp_path):
         for length in range(2, 300, 3):
             inputs = make_inputs((1, length), 4, length, length)
             output_and_grads(fresh.pair_bias_attention, inputs, inputs[0])
-    assert len(compiles) == 6
+    assert len(compiles) == 6 + 3 * testing.runs_hopper_kernels(inputs[0].device)

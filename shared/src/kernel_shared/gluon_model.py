@@ -21,8 +21,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import fence_model
 
 _SAME_AS_IN_TRITON = (
-    "abs associative_scan assume cast cdiv exp2 fma load log2 max maximum min minimum num_programs program_id "
-    "static_assert static_range store sum where zeros_like"
+    "abs associative_scan assume cast cdiv exp2 fma load log2 max maximum min minimum multiple_of num_programs "
+    "program_id static_assert static_range store sum where zeros_like"
 )
 _LAYOUTS = "Blocked DistributedLinear DotOperand NVMMADistributed NVMMAShared Slice SwizzledShared"
 
@@ -189,6 +189,24 @@ def _async_load(descriptor: Any, coordinates: list[Any], barrier: _Shared, targe
     barrier.data[0].copies.append(lambda: target.write(tile))
 
 
+_unpublished_copies: list[Callable[[], None]] = []
+
+
+def _async_copy(target: _Shared, pointers: tl.tensor, mask: Any = None, **_hints: object) -> None:
+    tile = tl.load(pointers) if mask is None else tl.load(pointers, mask, 0)
+    target.spoil()
+    _unpublished_copies.append(lambda: target.write(tile))
+
+
+def _arrive_after_copies(barrier: _Shared, *, increment_count: Any) -> None:
+    """For all of the only partition that writes."""
+    barrier.data[0].copies += _unpublished_copies
+    _unpublished_copies.clear()
+    for _ in range(barrier.data[0].arrivals):
+        barrier.data[0].arrive()
+    _running[0].pause(lambda: True)
+
+
 _unread_stores: list[Callable[[], None]] = []
 
 
@@ -272,6 +290,7 @@ def install() -> None:
     vars(hopper).update(fence_async_shared=fence_model.fence, warpgroup_mma=_matmul, warpgroup_mma_wait=_await_matmuls)
     vars(hopper.mbarrier).update(MBarrierLayout=_nothing, init=_init, arrive=_arrive, expect=_expect, wait=_wait)
     vars(hopper.tma).update(async_load=_async_load, async_store=_async_store, store_wait=_await_stores)
+    vars(hopper.async_copy).update(async_copy_global_to_shared=_async_copy, mbarrier_arrive=_arrive_after_copies)
     hopper.tma.async_atomic_add = functools.partial(_async_store, add=True)
     host.TensorDescriptor = _Descriptor
     tl.dtype.layout = None

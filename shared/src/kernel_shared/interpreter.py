@@ -67,6 +67,10 @@ def _round_fma_once(builder: Any) -> None:
     builder.create_fma = fma
 
 
+def _pass_over_nan_in_minima(builder: Any) -> None:
+    builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
+
+
 def _keep_comparisons_boolean(builder: Any) -> None:
     """A comparison keeps its operands' type, so broadcasting a scalar one gives integers: no mask to Triton 3.9."""
     stock = builder.binary_op
@@ -157,6 +161,7 @@ def install() -> None:
     """Apply the corrections. Call it before the first launch; further calls do nothing."""
     _round_fma_once(interpreter.InterpreterBuilder)
     _correct_arithmetic(interpreter.InterpreterBuilder)
+    _pass_over_nan_in_minima(interpreter.InterpreterBuilder)
     _keep_comparisons_boolean(interpreter.InterpreterBuilder)
     _correct_casts(interpreter.InterpreterBuilder)
     _refuse_bit_pattern_sums()

@@ -1,25 +1,29 @@
 """The launches of both passes."""
 
+import functools
 import math
+import pkgutil
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._common.gluon import has_gluon
 from .._common.interpreter import check_interpreter, is_interpreted
-from .._common.recorder import Recorder
+from .._common.recorder import ALIGNMENT, Recorder
 from .._common.sizes import ceil_div, next_power_of_two, round_up
 from . import tuning
 from .inputs import Inputs, mask_of_rows
 from .kernels import pack_bias
-from .kernels.attend import attend_kernel
-from .kernels.grad_bias import grad_bias_kernel
-from .kernels.grad_kv import grad_kv_kernel
-from .kernels.grad_q import grad_q_kernel
+from .kernels.empty_rows import empty_rows_kernel
 from .kernels.pack_mask import pack_mask_kernel
 from .kernels.tiles import Config, View
 from .ops import PADDING
+
+_RING_BYTES = 192 << 10
+_FIRST_REGISTERS = 96
+"""What each of a Hopper kernel's 640 threads has until its warpgroups share them out."""
 
 
 def forward(recorder: Recorder, *arguments: Any) -> None:
@@ -34,7 +38,8 @@ def forward(recorder: Recorder, *arguments: Any) -> None:
     inputs, (out, statistics) = _arrange(inputs, out, statistics)
     for *own, own_out, own_statistics in _batches([*inputs, out, statistics]):
         batch = _Batch(recorder, Inputs(*own), options.scale)
-        batch.launch(attend_kernel, [own_out], own_statistics, batch.pack_bias())
+        batch.launch("attend", [own_out], own_statistics, batch.pack_bias())
+        batch.fill_empty_rows(own[2], own_out)
 
 
 def backward(recorder: Recorder, *arguments: Any) -> None:
@@ -55,10 +60,11 @@ def backward(recorder: Recorder, *arguments: Any) -> None:
         batch = _Batch(recorder, Inputs(*own), options.scale)
         of_queries = own_statistics, recorder.empty(own_statistics[..., 0, :].shape, torch.float32)
         bias = batch.pack_bias()
-        batch.launch(grad_q_kernel, [grads, outs, dq], *of_queries, bias)
-        batch.launch(grad_kv_kernel, [grads, dk, dv], *of_queries, batch.pack_bias(transposed=True))
+        batch.launch("grad_q", [grads, outs, dq], *of_queries, bias)
+        batch.launch("grad_kv", [grads, dk, dv], *of_queries, batch.pack_bias(transposed=True))
+        batch.fill_empty_rows(grads, dv)
         if own_sums is not None:
-            batch.launch(grad_bias_kernel, [grads], own_sums, own_sums.shape[1], *of_queries, bias)
+            batch.launch("grad_bias", [grads], own_sums, own_sums.shape[1], *of_queries, bias)
     if sums is not None:
         recorder.run(_add_up, grad_bias, sums)
 
@@ -70,7 +76,7 @@ def _add_up(grad_bias: Tensor, sums: Tensor) -> None:
 
 def _empty_sums(recorder: Recorder, inputs: Inputs) -> Tensor:
     *leading, rows, heads, queries, _ = inputs.q.shape
-    keys, tiles = inputs.k.shape[-2], _select_tiles(grad_bias_kernel, inputs.q)
+    keys, tiles = inputs.k.shape[-2], tuning.select_grad_bias(tuning.Problem(inputs.q.dtype, _width(inputs.q), False))
     programs = math.prod(leading) * heads * ceil_div(queries, tiles.block_queries) * ceil_div(keys, tiles.block_keys)
     wanted = ceil_div(recorder.device.multiprocessors * tuning.GRAD_BIAS_PROGRAMS, programs)
     splits = min(wanted, ceil_div(rows, tuning.FEWEST_GRAD_BIAS_ROWS))
@@ -109,8 +115,10 @@ def _width(q: Tensor) -> int:
     return max(next_power_of_two(q.shape[-1]), 16)
 
 
-def _select_tiles(kernel: Any, q: Tensor) -> tuning.Tiles:
-    return getattr(tuning, f"select_{kernel.fn.__name__.removesuffix('_kernel')}")(q.dtype, _width(q))
+@functools.cache
+def _find_kernel(name: str, suffix: str = "") -> Any:
+    """Gluon is imported only if it is used."""
+    return pkgutil.resolve_name(f"{__package__}.kernels.{name}{suffix}:{name}_kernel{suffix}")
 
 
 def _used_strides(tensor: Tensor) -> list[int]:
@@ -140,26 +148,75 @@ class _Batch:
         self._recorder.launch(pack_bias.pack_bias_kernel, programs, bias, packed, *bias.stride(), *bias.shape[1:])
         return packed
 
-    def launch(self, kernel: Any, tiled: Sequence[Tensor], *others: Any) -> None:
-        """`kernel` takes q, k, v and `tiled` as views, then the `others`, and then what all four have in common."""
+    def launch(self, name: str, tiled: Sequence[Tensor], *others: Any) -> None:
+        """The kernel takes q, k, v and `tiled` as views, then the `others`, and then what all four have in common."""
         q, k, v = self._inputs[:3]
-        (batch, rows, heads, queries, size), keys, tiles = q.shape, k.shape[3], _select_tiles(kernel, q)
-        if kernel is grad_bias_kernel:
-            programs = others[1] * ceil_div(queries, tiles.block_queries) * ceil_div(keys, tiles.block_keys)
-        elif kernel is grad_kv_kernel:
-            programs = rows * ceil_div(keys, tiles.block_keys)
+        (batch, rows, heads, queries, _), keys = q.shape, k.shape[3]
+        views, config = self._views_and_config(q, k, v, *tiled)
+        row = getattr(tuning, f"select_{name}")(
+            tuning.Problem(q.dtype, config.width, self._is_pipelined(views, config))
+        )
+        arguments = (*views, *others, self._masks, self._stops, rows, heads, queries, keys, self._scale)
+        resident = keys if name == "grad_kv" else queries
+        if isinstance(row, tuning.Pipeline):
+            self._launch_pipelined(name, row, arguments, config, resident, bias=others[-1])
+            return
+        if name == "grad_bias":
+            programs = others[1] * ceil_div(queries, row.block_queries) * ceil_div(keys, row.block_keys)
+        elif name == "grad_kv":
+            programs = rows * ceil_div(keys, row.block_keys)
         else:  # These two also fill in the padding of what they leave for each query.
-            programs = rows * round_up(queries, PADDING) // tiles.block_queries
-        views = [View._make((x, *_used_strides(x)[:4], x.stride(4))) for x in (q, k, v, *tiled)]
-        alignment = math.gcd(8, *[stride for view in views for stride in view[1:5]])
-        additive = self._inputs.mask_bias is not None
+            programs = rows * round_up(queries, PADDING) // row.block_queries
         self._recorder.launch(
-            kernel,
+            _find_kernel(name),
             batch * heads * programs,
-            *(*views, *others, self._masks, self._stops, rows, heads, queries, keys, self._scale),
-            Config(tiles.block_queries, tiles.block_keys, size, _width(q), alignment, self._precision(), additive),
-            num_warps=tiles.warps,
-            num_stages=tiles.stages,
+            *(*arguments, config._replace(block_queries=row.block_queries, block_keys=row.block_keys)),
+            num_warps=row.warps,
+            num_stages=row.stages,
+        )
+
+    def fill_empty_rows(self, source: Tensor, target: Tensor) -> None:
+        if self._inputs.mask is None and self._inputs.mask_bias is None:
+            return
+        (batch, rows, heads, *_), keys = source.shape, self._inputs.k.shape[3]
+        views, config = self._views_and_config(source, target)
+        sizes = (rows, heads, source.shape[3], target.shape[3], keys)
+        self._recorder.launch(empty_rows_kernel, batch * rows * heads, *views, self._stops, *sizes, config)
+
+    def _launch_pipelined(
+        self, name: str, row: tuning.Pipeline, arguments: Sequence[Any], config: Config, resident: int, bias: Tensor
+    ) -> None:
+        batch, rows, heads, *_ = self._inputs.q.shape
+        tiles, programs = ceil_div(resident, PADDING), self._recorder.device.multiprocessors
+        jobs = batch * ceil_div(rows, 2) * heads * tiles
+        while 0 < resident % PADDING <= PADDING // 2 and math.gcd(programs, tiles) > 1:
+            programs -= 1  # Otherwise the same programs would get all the half-empty jobs.
+        stage_bytes = PADDING * (4 * config.width + 64 * bias.itemsize)
+        row = row._replace(stages=min(row.stages, _RING_BYTES // stage_bytes))
+        self._recorder.launch(
+            *(_find_kernel(name, "_sm90"), min(jobs, programs), *arguments, jobs, config._replace(**row._asdict())),
+            num_warps=4,
+            maxnreg=_FIRST_REGISTERS,
+        )
+
+    def _views_and_config(self, *tensors: Tensor) -> tuple[list[View], Config]:
+        views = [View._make((x, *_used_strides(x)[:4], x.stride(4))) for x in tensors]
+        alignment = math.gcd(8, *[stride for view in views for stride in view[1:5]])
+        q, additive = self._inputs.q, self._inputs.mask_bias is not None
+        return views, Config(64, 64, q.shape[4], _width(q), alignment, self._precision(), additive)
+
+    def _is_pipelined(self, views: Sequence[View], config: Config) -> bool:
+        """The Hopper kernels copy 16 bytes at a time."""
+        q, k, _, pair_bias = self._inputs[:4]
+        return (
+            self._recorder.device.is_hopper
+            and has_gluon()
+            and q.itemsize == 2
+            and pair_bias is not None
+            and math.gcd(config.alignment, config.size) == 8
+            and all(view.feature_stride == 1 and view.pointer.data_ptr() % ALIGNMENT == 0 for view in views)
+            and min(q.shape[3], k.shape[3]) >= tuning.FEWEST_PIPELINED_TOKENS
+            and q.shape[1] >= tuning.FEWEST_PIPELINED_ROWS
         )
 
     def _precision(self) -> str:

@@ -12,6 +12,30 @@ class Tiles(NamedTuple):
     stages: int
 
 
+class Pipeline(NamedTuple):
+    """A row for a Hopper kernel."""
+
+    step: int
+    """The streamed tokens in one matmul: 32 or 64."""
+    stages: int = 6
+    """At most."""
+    registers: int = 104
+    """For each thread of the math warpgroups: 104 or 112. The loader gets what is left."""
+
+
+class Problem(NamedTuple):
+    dtype: torch.dtype
+    width: int
+    pipelined: bool
+    """Whether the Hopper kernels can run it, and it is large enough to fill their jobs."""
+
+
+FEWEST_PIPELINED_TOKENS = 65
+FEWEST_PIPELINED_ROWS = 2
+# Wider heads would spill.
+PIPELINED_ATTEND = {32: Pipeline(step=64), 64: Pipeline(step=32)}
+PIPELINED_BACKWARD = {32: Pipeline(step=32)}
+
 # They fit the 101,376 bytes of shared memory of a consumer card, with a float32 bias.
 SIXTEEN_BIT = {
     32: Tiles(block_queries=64, block_keys=64, warps=4, stages=3),
@@ -30,9 +54,24 @@ FEWEST_GRAD_BIAS_ROWS = 16
 """In one split, which writes a float32 copy of the bias."""
 
 
-def select_attend(dtype: torch.dtype, width: int) -> Tiles:
-    return (FLOAT32 if dtype == torch.float32 else SIXTEEN_BIT)[max(width, 32)]
+def select_attend(problem: Problem) -> Tiles | Pipeline:
+    return _select(problem, PIPELINED_ATTEND)
 
 
-# A sweep replaces one of these at a time.
-select_grad_q = select_grad_kv = select_grad_bias = select_attend
+def select_grad_q(problem: Problem) -> Tiles | Pipeline:
+    return _select(problem, PIPELINED_BACKWARD)
+
+
+select_grad_kv = select_grad_q  # A sweep replaces one at a time.
+
+
+def select_grad_bias(problem: Problem) -> Tiles:
+    return _portable(problem)
+
+
+def _select(problem: Problem, pipelined: dict[int, Pipeline]) -> Tiles | Pipeline:
+    return (problem.pipelined and pipelined.get(max(problem.width, 32))) or _portable(problem)
+
+
+def _portable(problem: Problem) -> Tiles:
+    return (FLOAT32 if problem.dtype == torch.float32 else SIXTEEN_BIT)[max(problem.width, 32)]

@@ -30,9 +30,9 @@ from ..._common.attention.sm90.jobs import (
     put_token_data,
 )
 from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
-from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.splits import locate_split, share_of_group
 from ..._common.attention.tiles import View
+from ..._common.rings import wait_free
 from . import blocks
 from .blocks import (
     BLOCK,

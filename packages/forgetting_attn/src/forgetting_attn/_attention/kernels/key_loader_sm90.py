@@ -27,8 +27,8 @@ from ..._common.attention.sm90.jobs import (
     put_token_data,
 )
 from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident
-from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.splits import locate_split
+from ..._common.rings import wait_free
 from . import blocks
 from .blocks import (
     BLOCK,

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .tiles import (
     HIDDEN,
+    LEAST_LOGIT,
     LOG2_E,
     UNSPECIALIZED,
     View,
@@ -13,14 +14,11 @@ from .tiles import (
     form_logits,
     load_bias,
     load_tokens,
-    mean_of_tokens,
     padded,
     products,
+    store_statistics,
     store_tokens,
 )
-
-# Where a running maximum starts. It is finite, so that a tile with no real key gives no NaN.
-_LEAST_LOGIT = tl.constexpr(-3.4028234663852886e38)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -47,7 +45,7 @@ def attend_kernel(
     exists, stop = tokens < queries, tl.load(stops + place.batch_row)
     query_tile = load_tokens(q, place, first_query, exists, CONFIG)
     total = tl.full([ROWS, CONFIG.width], 0, tl.float32)
-    row_max, row_sum = tl.full([ROWS], _LEAST_LOGIT, tl.float32), tl.full([ROWS], 0, tl.float32)
+    row_max, row_sum = tl.full([ROWS], LEAST_LOGIT, tl.float32), tl.full([ROWS], 0, tl.float32)
 
     # The mask decides which values are read. Fetched a step ahead, it leaves Triton's whole pipeline to the tiles.
     row_mask = masks + place.batch_row * padded(keys) + tl.arange(0, STEP)
@@ -64,10 +62,5 @@ def attend_kernel(
         total = add_product(total * rescale[:, None], weights, values, CONFIG)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
-    result = total / row_sum[:, None]
-    if stop == 0:
-        result = tl.broadcast_to(mean_of_tokens(v, place, keys, keys, STEP, CONFIG), result.shape)
-    store_tokens(out, place, first_query, exists, result, CONFIG)
-    own, live = statistics + place.number * 2 * padded(queries) + tokens, exists & (stop > 0)
-    tl.store(own, tl.where(live, row_max, 0.0))
-    tl.store(own + padded(queries), tl.where(live, tl.log2(row_sum), float("inf")))
+    store_tokens(out, place, first_query, exists, total / row_sum[:, None], CONFIG)
+    store_statistics(statistics, place, queries, tokens, stop, row_max, row_sum)

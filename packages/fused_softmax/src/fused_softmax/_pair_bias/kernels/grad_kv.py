@@ -16,7 +16,6 @@ from .tiles import (
     load_bias,
     load_statistics,
     load_tokens,
-    mean_of_tokens,
     padded,
     products,
     recompute_weights,
@@ -66,8 +65,5 @@ def grad_kv_kernel(
         of_keys = add_product(of_keys, weights * (products(values, grads, CONFIG) - delta[None, :]), query_tile, CONFIG)
 
     real = mask[:, None] != HIDDEN
-    of_values = tl.where(real, of_values, 0.0)
-    if stop == 0:
-        of_values = tl.broadcast_to(mean_of_tokens(grad_out, place, queries, keys, STEP, CONFIG), of_values.shape)
     store_tokens(grad_k, place, first_key, columns < keys, tl.where(real, of_keys * scale, 0.0), CONFIG)
-    store_tokens(grad_v, place, first_key, columns < keys, of_values, CONFIG)
+    store_tokens(grad_v, place, first_key, columns < keys, tl.where(real, of_values, 0.0), CONFIG)

@@ -1,6 +1,7 @@
 """Joins a row's mask and mask bias into one padded float32 row, in which a hidden key is HIDDEN.
 
 The row's largest mask bias is subtracted, which changes no weight, and keeps a large one from rounding the logits.
+Without a mask bias a real key is inf, so that the minimum of the mask and a logit hides.
 """
 
 import triton
@@ -60,5 +61,5 @@ def pack_mask_kernel(
     for first in range(0, padded(keys), _BLOCK):
         columns = first + tl.arange(0, _BLOCK)
         values = _load_joined(mask, mask_bias, strides, rows, columns, keys)
-        values = tl.where(values == HIDDEN, HIDDEN, values - largest)
+        values = tl.where(values == HIDDEN, HIDDEN, float("inf") if mask_bias is None else values - largest)
         tl.store(packed + tl.program_id(0).to(tl.int64) * padded(keys) + columns, values, columns < padded(keys))

@@ -13,6 +13,8 @@ from ..ops import PADDING
 
 LOG2_E = tl.constexpr(1.4426950408889634)
 HIDDEN = tl.constexpr(float("-inf"))
+# Where a running maximum starts. It is finite, so that a tile with no real key gives no NaN.
+LEAST_LOGIT = tl.constexpr(-3.4028234663852886e38)
 UNSPECIALIZED = ["rows", "heads", "queries", "keys"]
 _PADDING = tl.constexpr(PADDING)
 
@@ -28,6 +30,10 @@ class Config(NamedTuple):
     precision: str
     additive: bool
     """Whether a key that is not hidden can have a mask bias."""
+    # The fields of a `Pipeline`, for the Hopper kernels.
+    step: int = 0
+    stages: int = 0
+    registers: int = 0
 
 
 class View(NamedTuple):
@@ -77,18 +83,32 @@ def _offset(index: tl.tensor, stride: tl.tensor, CONFIG: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _addresses(
-    view: View, place: Place, first: tl.tensor, live: tl.tensor, CONFIG: tl.constexpr
+def token_addresses(
+    view: View,
+    place: Place,
+    first: tl.tensor,
+    tokens: tl.tensor,
+    features: tl.tensor,
+    live: tl.tensor,
+    CONFIG: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's pointers and their mask. `tokens` count from `first`."""
     pointer = (
         view.pointer + _offset(place.batch, view.batch_stride, CONFIG) + _offset(place.head, view.head_stride, CONFIG)
     )
     pointer += _offset(place.row, view.row_stride, CONFIG) + _offset(first, view.token_stride, CONFIG)
-    features, mask = tl.arange(0, CONFIG.width)[None, :], live[:, None]
+    mask = live[:, None]
     if CONFIG.size < CONFIG.width:
-        mask &= features < CONFIG.size
-    tokens = _offset(tl.arange(0, live.shape[0]), view.token_stride, CONFIG)[:, None]
-    return pointer + (tokens + features.to(tl.int64) * view.feature_stride), mask
+        mask &= features[None, :] < CONFIG.size
+    offsets = _offset(tokens, view.token_stride, CONFIG)[:, None] + features[None, :].to(tl.int64) * view.feature_stride
+    return pointer + offsets, mask
+
+
+@triton.jit
+def _addresses(
+    view: View, place: Place, first: tl.tensor, live: tl.tensor, CONFIG: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    return token_addresses(view, place, first, tl.arange(0, live.shape[0]), tl.arange(0, CONFIG.width), live, CONFIG)
 
 
 @triton.jit
@@ -104,17 +124,6 @@ def store_tokens(
 ) -> None:
     pointers, mask = _addresses(view, place, first, live, CONFIG)
     tl.store(pointers, tile.to(view.pointer.dtype.element_ty), mask)
-
-
-@triton.jit
-def mean_of_tokens(
-    view: View, place: Place, tokens: tl.tensor, divisor: tl.tensor, BLOCK: tl.constexpr, CONFIG: tl.constexpr
-) -> tl.tensor:
-    """For a row that is wholly hidden, whose weights are all 1 / `divisor`."""
-    total = tl.full([BLOCK, CONFIG.width], 0, tl.float32)
-    for first in range(0, tokens, BLOCK):
-        total += load_tokens(view, place, first, first + tl.arange(0, BLOCK) < tokens, CONFIG).to(tl.float32)
-    return tl.sum(total, 0)[None, :] / divisor
 
 
 @triton.jit
@@ -156,6 +165,21 @@ def form_logits(
     if CONFIG.additive:
         bias += mask_bias
     return tl.fma(scores, scale, bias)
+
+
+@triton.jit
+def store_statistics(
+    statistics: tl.tensor,
+    place: Place,
+    queries: tl.tensor,
+    tokens: tl.tensor,
+    stop: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+) -> None:
+    pointers, live = statistics + place.number * 2 * padded(queries) + tokens, (tokens < queries) & (stop > 0)
+    tl.store(pointers, tl.where(live, row_max, 0.0))
+    tl.store(pointers + padded(queries), tl.where(live, tl.log2(row_sum), float("inf")))
 
 
 @triton.jit

@@ -37,9 +37,9 @@ from ..._common.attention.sm90.ordered_dq import (
     request_turn,
 )
 from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident, make_queues
-from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.splits import locate_split, share_of_group
 from ..._common.attention.tiles import View
+from ..._common.rings import wait_free
 from . import row_data as row_layout
 from .pattern import Pattern, key_labels, query_labels, query_positions, real_keys
 from .row_data import row_field

@@ -26,8 +26,8 @@ from ..._common.attention.sm90.jobs import (
     put_token_data,
 )
 from ..._common.attention.sm90.queues import Queues, begin_tile, end_tile, load_resident
-from ..._common.attention.sm90.rings import wait_free
 from ..._common.attention.splits import locate_split
+from ..._common.rings import wait_free
 from .pattern import key_labels, query_labels, query_positions, real_keys, real_queries
 from .row_data import takes_part
 from .tile_lists import Mask

@@ -19,8 +19,8 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...rings import UNSWIZZLED, Ring, buffer, make_ring, publish, stage, wait_free, wait_full
 from ..config import RESIDENT_TOKENS
-from .rings import UNSWIZZLED, Ring, buffer, make_ring, publish, stage, wait_free, wait_full
 
 RESIDENT = gl.constexpr(RESIDENT_TOKENS)
 GROUP_ROWS = gl.constexpr(RESIDENT_TOKENS // 2)

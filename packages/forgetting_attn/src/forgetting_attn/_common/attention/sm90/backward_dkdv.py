@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from ...rings import pin_next_wait, release, rewrite, wait_full
 from ..logits import LogitOptions, logits_gradient, through_dropout, through_softcap
 from ..pairs import drop, load_bias, rescale_kept
 from ..tiles import View, head_of
@@ -19,7 +20,6 @@ from .ordered_dq import OrderedDq, hand_over_piece, share_grad_logits, start_pie
 from .products import Resident, await_totals, drop_resident, start_adding, start_product, take_resident, zero_totals
 from .queues import Queues
 from .results import store_result, store_split_result
-from .rings import pin_next_wait, release, rewrite, wait_full
 from .warpgroup import (
     Tile,
     as_operand,

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from ...rings import Ring, pin_next_wait, release, wait_full
 from ..logits import LogitOptions, logits_gradient, through_dropout, through_softcap
 from ..pairs import load_bias
 from ..tiles import View, head_of
@@ -23,7 +24,6 @@ from .products import (
 )
 from .queues import Queues
 from .results import memory_layout, row_addresses, store_result, store_split_result
-from .rings import Ring, pin_next_wait, release, wait_full
 from .warpgroup import (
     Tile,
     as_operand,

@@ -12,7 +12,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from .rings import Ring, buffer, release, wait_full
+from ...rings import Ring, buffer, release, wait_full
 from .warpgroup import as_operand, as_rows_of, result_layout, zeros
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...rings import Ring, publish
 from .jobs import GROUP_ROWS, Channel, job_channel, with_token_data
-from .rings import Ring, load_tile, publish, tile_ring
+from .tile_rings import load_tile, tile_ring
 
 
 class Queues(NamedTuple):

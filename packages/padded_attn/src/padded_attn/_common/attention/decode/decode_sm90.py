@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ...rings import Ring, buffer, publish, stage, wait_free
 from ..early_start import await_earlier_kernels
 from ..logits import LOG2_E, LogitOptions
 from ..sm90 import jobs
@@ -34,7 +35,6 @@ from ..sm90.jobs import (
     put_token_data,
 )
 from ..sm90.queues import Queues, load_resident, make_queues
-from ..sm90.rings import Ring, buffer, publish, stage, wait_free
 from ..softmax import FinishedRows
 from ..splits import CARRY, STATISTICS, Partials
 from ..tiles import View

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...rings import Ring, release, wait_full
 from ..logits import LogitOptions
 from ..pairs import drop, load_bias, rescale_kept
 from ..schedule import Schedule
@@ -31,7 +32,6 @@ from .products import (
 )
 from .queues import Queues
 from .results import is_stored, store_result, store_split_result
-from .rings import Ring, release, wait_full
 from .warpgroup import (
     Tile,
     as_operand,

@@ -7,10 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from ...rings import Ring, rewrite
 from ..logits import LogitOptions, form_logits, pair_logits
 from ..pairs import Pairs
 from .jobs import BIAS, COARSE, FINE, GROUP_ROWS, LABEL, POSITION, START, Channel, Job, token_data
-from .rings import Ring, rewrite
 
 _CLEANED_ROWS = gl.constexpr(32)
 

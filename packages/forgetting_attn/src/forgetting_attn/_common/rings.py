@@ -1,26 +1,23 @@
-# A copy of shared/src/kernel_shared/copied/attention/sm90/rings.py. Edit that file and run `nox -s sync`.
-"""Queues in shared memory from the loader to the math warpgroups. Both sides count the items that have passed.
+# A copy of shared/src/kernel_shared/copied/rings.py. Edit that file and run `nox -s sync`.
+"""Queues in shared memory from a Hopper kernel's loader to its math warpgroups.
+
+Both sides count the items that have passed.
 
 A barrier orders ordinary loads and stores only among themselves. TMA copies and matmuls reach shared memory by another
 path, and can overtake them unless every thread has fenced first. So each operation here that passes a buffer on fences.
 
 That would cost an inner loop up to 2%. There, ONLY_ASYNC promises that nothing but copies, matmuls and `rewrite` has
-touched the item's buffer. The tests' model of Gluon fails on a broken promise.
+touched the item's buffer, or that TMA never writes it. The tests' model fails on a broken promise.
 """
 
 from typing import NamedTuple
 
-import triton
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
-
-from ..config import part_width
-from .copies import async_load
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier
 
 # Later Triton releases renamed it.
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_part_width = triton.constexpr_function(part_width)
 
 SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
@@ -46,29 +43,11 @@ def _barriers(STAGES: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_
 def make_ring(
     buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr, PARTS: gl.constexpr = 1
 ) -> Ring:
-    """A stage is full after WRITERS calls of `load_tile` or `publish`, and free after READERS calls of `release`."""
+    """A stage is full after WRITERS TMA copies or calls of `publish`, and free after READERS calls of `release`."""
     STAGES: gl.constexpr = buffers.shape[0] // PARTS
     ring = Ring(buffers, _barriers(STAGES, WRITERS), _barriers(STAGES, READERS))
     fence_async_shared()  # TMA will signal the barriers.
     return ring
-
-
-@gluon.jit
-def tile_ring(
-    descriptor: tma.tensor_descriptor,
-    ROWS: gl.constexpr,
-    COLUMNS: gl.constexpr,
-    STAGES: gl.constexpr,
-    WRITERS: gl.constexpr,
-    READERS: gl.constexpr,
-) -> Ring:
-    WIDTH: gl.constexpr = _part_width(COLUMNS)
-    gl.static_assert(
-        descriptor.dtype.primitive_bitwidth == 16 and WIDTH >= 64, "a row must fill the swizzle's 128 bytes"
-    )
-    PARTS: gl.constexpr = (COLUMNS + WIDTH - 1) // WIDTH
-    buffers = gl.allocate_shared_memory(descriptor.dtype, [STAGES * PARTS, ROWS, WIDTH], SWIZZLED)
-    return make_ring(buffers, WRITERS, READERS, PARTS)
 
 
 @gluon.jit
@@ -97,19 +76,6 @@ def wait_free(ring: Ring, count: gl.tensor) -> None:
 
 
 @gluon.jit
-def load_tile(
-    ring: Ring, count: gl.tensor, descriptor: tma.tensor_descriptor, batch: gl.tensor, head: gl.tensor, token: gl.tensor
-) -> None:
-    """Start copying a tile as soon as its stage is free. Whatever lies outside the tensor arrives as zeros."""
-    wait_free(ring, count)
-    full = ring.full.index(stage(ring, count))
-    PARTS: gl.constexpr = ring.buffers.shape[0] // ring.full.shape[0]
-    mbarrier.expect(full, PARTS * descriptor.block_type.nbytes)
-    for part in gl.static_range(PARTS):
-        async_load(descriptor, [batch, head, token, part * ring.buffers.shape[2]], full, buffer(ring, count, part))
-
-
-@gluon.jit
 def _finish_accesses(ONLY_ASYNC: gl.constexpr) -> None:
     """All that this partition's threads have loaded and stored is done before whatever any of them starts next."""
     if not ONLY_ASYNC:
@@ -121,6 +87,15 @@ def _finish_accesses(ONLY_ASYNC: gl.constexpr) -> None:
 def publish(ring: Ring, count: gl.tensor, ONLY_ASYNC: gl.constexpr = False) -> None:
     _finish_accesses(ONLY_ASYNC)  # One thread arrives for all.
     mbarrier.arrive(ring.full.index(stage(ring, count)))
+
+
+@gluon.jit
+def publish_copies(ring: Ring, count: gl.tensor) -> None:
+    """Once the copies that the threads have started with `async_copy` have landed. Each thread is one of WRITERS.
+
+    Matmuls read those without a fence, as they do in Triton's own pipelined loops.
+    """
+    async_copy.mbarrier_arrive(ring.full.index(stage(ring, count)), increment_count=False)
 
 
 @gluon.jit

@@ -1,0 +1,196 @@
+"""How the Hopper kernels' work is cut up, and how a math warpgroup takes its tiles from shared memory.
+
+With narrow heads, reading from L2 is what takes the time. So a *job* is 128 *resident* tokens of one head in two rows:
+both rows share each tile of the bias, and both halves of the tokens share each *streamed* tile of the other side. Four
+math warpgroups take a half and a row each. One program stays on each multiprocessor, and takes jobs in rotation.
+
+A job's items in the ring are first one for each resident tensor, with a tile for each GROUP, and then one for each 64
+streamed tokens. A *vector* has a float32 for each token of a tile.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..._common.rings import UNSWIZZLED, Ring, buffer, make_ring, release, stage, wait_full
+from .tiles import Place, View, place_of, token_addresses
+
+TILE = gl.constexpr(64)
+GROUPS = gl.constexpr(4)
+_VECTORS = gl.constexpr(6)
+_LOADER_THREADS = gl.constexpr(128)
+
+
+class Stages(NamedTuple):
+    ring: Ring
+    vectors: gl.shared_memory_descriptor
+    bias: gl.shared_memory_descriptor
+    """A tile for each half."""
+
+
+class Work(NamedTuple):
+    stops: gl.tensor
+    jobs: gl.tensor
+    rows: gl.tensor
+    heads: gl.tensor
+    resident_tokens: gl.tensor
+    streamed_tokens: gl.tensor
+
+
+class Job(NamedTuple):
+    places: tuple[Place, Place]
+    """If the last row has no partner, both are that row."""
+    first: gl.tensor
+    stops: tuple[gl.tensor, gl.tensor]
+    steps: gl.tensor
+
+
+class Share(NamedTuple):
+    """One warpgroup's part of a job."""
+
+    place: Place
+    first: gl.tensor
+    exists: gl.tensor
+    """Whether its row is its own."""
+    stop: gl.tensor
+    steps: gl.tensor
+    job_steps: gl.tensor
+
+
+@gluon.constexpr_function
+def result_layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.constexpr_function
+def _tile_layout(width: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=2 * width, element_bitwidth=16)
+
+
+@gluon.jit
+def make_stages(tokens: View, bias: gl.tensor, CONFIG: gl.constexpr) -> Stages:
+    WIDTH: gl.constexpr = CONFIG.width
+    tiles = gl.allocate_shared_memory(
+        tokens.pointer.dtype.element_ty, [CONFIG.stages * GROUPS, TILE, WIDTH], _tile_layout(WIDTH)
+    )
+    return Stages(
+        make_ring(tiles, _LOADER_THREADS, GROUPS, GROUPS),
+        gl.allocate_shared_memory(gl.float32, [CONFIG.stages * _VECTORS, TILE], UNSWIZZLED),
+        gl.allocate_shared_memory(
+            bias.dtype.element_ty, [CONFIG.stages * 2, TILE, TILE], gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
+        ),
+    )
+
+
+@gluon.jit
+def vector_buffer(stages: Stages, count: gl.tensor, NUMBER: gl.constexpr) -> gl.shared_memory_descriptor:
+    return stages.vectors.index(stage(stages.ring, count) * _VECTORS + NUMBER)
+
+
+@gluon.jit
+def bias_buffer(stages: Stages, count: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_descriptor:
+    return stages.bias.index(stage(stages.ring, count) * 2 + HALF)
+
+
+@gluon.jit
+def _divmod(dividend: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    quotient = (gl.cast(dividend, gl.uint32) // gl.cast(divisor, gl.uint32)).to(gl.int32)
+    return quotient, dividend - quotient * divisor
+
+
+@gluon.jit
+def _count_steps(work: Work, first: gl.tensor, stop: gl.tensor, KEYS_RESIDENT: gl.constexpr) -> gl.tensor:
+    if KEYS_RESIDENT:
+        streamed = gl.where(first < stop, work.streamed_tokens, 0)
+    else:
+        streamed = gl.where(first < work.resident_tokens, stop, 0)
+    return gl.cdiv(streamed, TILE)
+
+
+@gluon.jit
+def find_job(work: Work, number: gl.tensor, KEYS_RESIDENT: gl.constexpr) -> Job:
+    number, tile = _divmod(number, gl.cdiv(work.resident_tokens, 2 * TILE))
+    number, head = _divmod(number, work.heads)
+    batch, pair = _divmod(number, gl.cdiv(work.rows, 2))
+    upper = place_of(batch, 2 * pair, head, work.rows, work.heads)
+    lower = place_of(batch, gl.minimum(2 * pair + 1, work.rows - 1), head, work.rows, work.heads)
+    first, stops = tile * (2 * TILE), (gl.load(work.stops + upper.batch_row), gl.load(work.stops + lower.batch_row))
+    return Job((upper, lower), first, stops, _count_steps(work, first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT))
+
+
+@gluon.jit
+def find_share(work: Work, number: gl.tensor, GROUP: gl.constexpr, KEYS_RESIDENT: gl.constexpr) -> Share:
+    job = find_job(work, number, KEYS_RESIDENT)
+    place, first = job.places[GROUP % 2], job.first + GROUP // 2 * TILE
+    exists = place.row % 2 == GROUP % 2
+    stop = gl.where(exists, job.stops[GROUP % 2], 0)
+    return Share(place, first, exists, stop, _count_steps(work, first, stop, KEYS_RESIDENT), job.steps)
+
+
+@gluon.jit
+def take_resident(stages: Stages, count: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    """A tile, and its vector, which means nothing unless the loader was given one."""
+    wait_full(stages.ring, count)
+    tile = buffer(stages.ring, count, GROUP).load(result_layout(CONFIG.width))
+    vector = vector_buffer(stages, count, GROUP).load(gl.SliceLayout(1, result_layout(CONFIG.step)))
+    release(stages.ring, count, ONLY_ASYNC=True)
+    return tile, vector
+
+
+@gluon.jit
+def streamed_tile(
+    stages: Stages,
+    count: gl.tensor,
+    TENSOR: gl.constexpr,
+    FIRST: gl.constexpr,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> gl.shared_memory_descriptor:
+    """The arithmetic takes an item in parts of CONFIG.step tokens, to fit its registers. This one begins at FIRST."""
+    return buffer(stages.ring, count, 2 * TENSOR + GROUP % 2).slice(FIRST, CONFIG.step)
+
+
+@gluon.jit
+def streamed_vector(
+    stages: Stages,
+    count: gl.tensor,
+    VECTOR: gl.constexpr,
+    FIRST: gl.constexpr,
+    GROUP: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
+    part = vector_buffer(stages, count, 2 * VECTOR + GROUP % 2).slice(FIRST, CONFIG.step)
+    return part.load(gl.SliceLayout(0, result_layout(CONFIG.step)))[None, :]
+
+
+@gluon.jit
+def streamed_bias(
+    stages: Stages, count: gl.tensor, FIRST: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tensor:
+    return bias_buffer(stages, count, GROUP // 2).slice(FIRST, CONFIG.step, 1).load(result_layout(CONFIG.step))
+
+
+@gluon.jit
+def pass_over_rest(stages: Stages, count: gl.tensor, share: Share) -> gl.tensor:
+    """The items that only other warpgroups need. Returns the count after them."""
+    for _ in range(share.steps, share.job_steps):
+        wait_full(stages.ring, count)
+        release(stages.ring, count, ONLY_ASYNC=True)
+        count += 1
+    return count
+
+
+@gluon.jit
+def resident_tokens(share: Share, CONFIG: gl.constexpr) -> gl.tensor:
+    return share.first + gl.arange(0, TILE, gl.SliceLayout(1, result_layout(CONFIG.step)))
+
+
+@gluon.jit
+def store_resident(view: View, share: Share, work: Work, tile: gl.tensor, CONFIG: gl.constexpr) -> None:
+    tokens = gl.arange(0, TILE, gl.SliceLayout(1, tile.type.layout))
+    features = gl.arange(0, CONFIG.width, gl.SliceLayout(0, tile.type.layout))
+    live = tokens < gl.where(share.exists, work.resident_tokens - share.first, 0)
+    # A partition does not know the kernel's constants, such as this stride.
+    pointers, mask = token_addresses(View(*view[:5], 1), share.place, share.first, tokens, features, live, CONFIG)
+    gl.store(pointers, tile.to(view.pointer.dtype.element_ty), mask)
