@@ -53,7 +53,19 @@ def _other_key_layouts(package: Any) -> None:
     deep_gemm.fp8_mqa_logits(q, (cache[0], torch.empty(16)), weights, counts, counts)
 
 
+def _sparse_layer(package: Any, every_row: bool) -> None:
+    q, kv, indices = _leaf(2, 128, 576), _leaf(9, 576), torch.empty(2, 256, dtype=torch.int32)
+    for pool in (kv, torch.empty(9, 656, dtype=torch.uint8))[: 1 + every_row]:
+        out, lse = package.sparse_attention(q, pool, indices, 1.0, sinks=_leaf(128), return_lse=True)
+        target = package.attention_target(q, pool, indices, lse, 1.0)
+        loss = package.indexer_loss(_leaf(2, 128, 128), _leaf(9, 128), _leaf(2, 128), indices, target)
+        (out.sum() + loss.sum()).backward()
+    if every_row:
+        package.sparse_attention(q[:, :16], kv, indices, 1.0)
+
+
 def _fp8_index(package: Any, every_row: bool) -> None:
+    _sparse_layer(package, every_row)
     shapes = itertools.product((1, 2, 4, 64), (64, 128), (128, 256)) if every_row else [(1, 64, 128), (64, 64, 128)]
     for queries, heads, size in shapes:
         q, cache = torch.empty(queries, heads, size, dtype=_FP8), torch.empty(8, 64, size, dtype=_FP8)

@@ -14,6 +14,7 @@ import fp8_index
 from forgetting_attn import count_forgotten, forgetting_attn_decode, parallel_forgetting_attn
 from fused_softmax import fused_softmax, pair_bias_attention
 from kernel_shared.decoding import Requests
+from kernel_shared.sparse import fp8_cache, selection
 from kernel_shared.testing import output_and_grads
 from padded_attn import packed_attention, padded_attention, paged_attention
 from padded_attn._attention.dropout import draw_noise
@@ -183,6 +184,29 @@ def _quantizers() -> Call:
     return call
 
 
+def _sparse(queries: int, heads: int, picks: int, *, fp8: bool = False) -> partial[Any]:
+    q, (kv, indices) = torch.randn(queries, heads, 576, dtype=_BF16), selection(torch.randn(4096, 576), queries, picks)
+    return partial(fp8_index.sparse_attention, q, fp8_cache(kv) if fp8 else kv.to(_BF16), indices, 0.05)
+
+
+def _sparse_training() -> Call:
+    q, kv, indices, scale = _sparse(40, 32, 100).args
+    of_indexer = torch.randn(40, 32, 128, dtype=_BF16), kv[:, :128], torch.randn(40, 32) / 64
+
+    def layer(q: Tensor, kv: Tensor, index_q: Tensor, index_k: Tensor, weights: Tensor) -> Tensor:
+        out, lse = fp8_index.sparse_attention(q, kv, indices, scale, return_lse=True)
+        target = fp8_index.attention_target(q, kv, indices, lse, scale)
+        return out + fp8_index.indexer_loss(index_q, index_k, weights, indices, target)[:, None, None]
+
+    def call() -> Any:
+        torch.use_deterministic_algorithms(True)  # Only then do the keys' gradients repeat.
+        results = output_and_grads(layer, (q, kv, *of_indexer), q[..., :512])
+        torch.use_deterministic_algorithms(False)
+        return results
+
+    return call
+
+
 def _softmax(sequences: int, queries: int, width: int) -> Call:
     mask = torch.rand(1, sequences, width) > 0.1
     logits, bias = (torch.randn(1, count, 2, queries, width, dtype=_BF16) for count in (sequences, 1))
@@ -232,6 +256,11 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "two queries each": partial(_scores, 64, 2, 1024),
         "four queries each": partial(_scores, 64, 4, 1024),
         "short prefills": partial(_scores, 16, 64, 512),
+        "sparse attention, short jobs": partial(_sparse, 300, 64, 200),
+        "sparse attention, FP8": partial(_sparse, 300, 64, 200, fp8=True),
+        "sparse attention, split": partial(_sparse, 4, 128, 2048),
+        "sparse attention, few heads": partial(_sparse, 16, 16, 512, fp8=True),
+        "sparse training": _sparse_training,
         "top-k of short rows": partial(_topk, 512, 4096, 512),
         "top-k in two rounds": partial(_topk, 8, 131072, 2048),
         "top-k, streamed": partial(_topk, 8, 40000, 16384),

@@ -7,12 +7,15 @@ from .layout import PACKAGES, ROOT, source_folder
 
 SOURCE = ROOT / "shared" / "src" / "kernel_shared" / "copied"
 _ATTENTION = ("forgetting_attn", "padded_attn")
+_WITH_HOPPER_KERNELS = (*_ATTENTION, "fp8_index", "fused_softmax")
+_SOFTMAX = ("early_start", "logits", "pairs", "softmax", "splits")
 CARRIED_ONLY_BY = {
-    "attention/__init__.py": (*_ATTENTION, "fused_softmax"),
-    "attention/heads.py": (*_ATTENTION, "fused_softmax"),
+    "attention/__init__.py": _WITH_HOPPER_KERNELS,
+    "attention/heads.py": _WITH_HOPPER_KERNELS,
+    **{f"attention/{name}.py": (*_ATTENTION, "fp8_index") for name in _SOFTMAX},
     "attention": _ATTENTION,
-    "gluon.py": (*_ATTENTION, "fp8_index", "fused_softmax"),
-    "rings.py": (*_ATTENTION, "fused_softmax"),
+    "gluon.py": _WITH_HOPPER_KERNELS,
+    "rings.py": _WITH_HOPPER_KERNELS,
 }
 """By file or folder, of which the first that fits counts. Every package carries the rest."""
 

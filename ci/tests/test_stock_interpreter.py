@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn, pruned_share
 from fp8_index import fp8_index, fp8_index_topk, quantize, topk, write_cache
+from fp8_index import attention_target, indexer_loss, sparse_attention
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits
 from fused_softmax import fused_softmax, pair_bias_attention
 from kernel_shared import assert_close
@@ -82,6 +83,10 @@ assert_refused("FP8", fp8_index_topk, *scoring, 2)
 assert_refused("FP8", fp8_mqa_logits, q, (keys[0], scales[0]), weights, page[0], length)
 assert_refused("FP8", fp8_paged_mqa_logits, q[None], packed, weights, length, page, None, 16)
 assert_refused("FP8", quantize, x)
+heads, rows = x[0, :1].bfloat16(), table.bfloat16()
+assert_refused("bfloat16", partial(sparse_attention, value_size=16), heads, rows, positions, 1.0)
+assert_refused("bfloat16", attention_target, heads, rows, positions, weights[:, :1], 1.0)
+assert_refused("bfloat16", indexer_loss, heads, rows, weights[:, :1], positions, scales[:, :5])
 assert_refused("FP8", write_cache, torch.ones(1, 32), keys, scales, page[0])
 
 if not (triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0"):

@@ -21,7 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import fence_model
 
 _SAME_AS_IN_TRITON = (
-    "abs associative_scan assume cast cdiv exp2 fma load log2 max maximum min minimum multiple_of num_programs "
+    "abs associative_scan assume cast cdiv exp2 fma load log2 max maximum min minimum num_programs "
     "program_id static_assert static_range store sum where zeros_like"
 )
 _LAYOUTS = "Blocked DistributedLinear DotOperand NVMMADistributed NVMMAShared Slice SwizzledShared"

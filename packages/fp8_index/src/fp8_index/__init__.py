@@ -3,6 +3,18 @@
 from . import reference
 from .api import fp8_index
 from .api_cache import quantize, split_packed_cache, write_cache
+from .api_sparse import attention_target, indexer_loss, sparse_attention
 from .api_topk import fp8_index_topk, topk
 
-__all__ = ["fp8_index", "fp8_index_topk", "quantize", "reference", "split_packed_cache", "topk", "write_cache"]
+__all__ = [
+    "attention_target",
+    "fp8_index",
+    "fp8_index_topk",
+    "indexer_loss",
+    "quantize",
+    "reference",
+    "sparse_attention",
+    "split_packed_cache",
+    "topk",
+    "write_cache",
+]

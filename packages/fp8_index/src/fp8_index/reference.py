@@ -8,12 +8,23 @@ from torch import Tensor
 
 from ._cache import packed
 from ._cache.checks import check_quantize, check_write_cache
+from ._loss.reference import indexer_loss
 from ._score.checks import check_scoring, score_width
 from ._score.ops import Options
+from ._sparse.reference import attention_target, sparse_attention
 from ._topk.checks import check_score_and_select, check_topk, check_workspace
 from ._topk.ops import ScoreAndSelectOptions
 
-__all__ = ["fp8_index", "fp8_index_topk", "quantize", "topk", "write_cache"]
+__all__ = [
+    "attention_target",
+    "fp8_index",
+    "fp8_index_topk",
+    "indexer_loss",
+    "quantize",
+    "sparse_attention",
+    "topk",
+    "write_cache",
+]
 
 _ELEMENTS_AT_ONCE = 1 << 26
 

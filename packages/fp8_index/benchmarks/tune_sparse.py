@@ -1,0 +1,46 @@
+"""Times candidate rows for `_sparse/tuning.py` and `_loss/tuning.py`. A time includes the call's other kernels."""
+
+from functools import partial
+from typing import Any
+
+from sparse_workloads import DECODING, PREFILL, forward, forward_and_backward, target_and_loss
+
+from fp8_index._loss import tuning as loss_tuning
+from fp8_index._sparse import tuning
+from fp8_index._sparse.tuning import Pipeline, Tiles
+from kernel_shared import gpu_ms, sweep
+from kernel_shared.measure import Case
+
+TRAINING = PREFILL[1]._replace(queries=1056)
+FEW_HEADS = [tuning.PIPELINED, Tiles(16, 64, 4, 2), Tiles(16, 32, 4, 2, 4), Tiles(16, 64, 8, 3), Tiles(16, 32, 8, 3, 2)]
+CANDIDATES: list[tuple[Any, str, Any, Any, list[Any]]] = [
+    (tuning, "forward", forward, PREFILL[1], [Pipeline(False, 144), tuning.PIPELINED._replace(stages=3)]),
+    (tuning, "forward", forward, PREFILL[3], FEW_HEADS),
+    (tuning, "forward", forward, DECODING[4], [tuning.PIPELINED_FP8, Tiles(16, 32, 8, 3, 2)]),
+    (tuning, "forward", forward, DECODING[5], [tuning.PIPELINED_FP8, Tiles(16, 32, 8, 3, 2)]),
+    (tuning, "grad_q", forward_and_backward, TRAINING, [Tiles(64, 32, 8, 2), Tiles(64, 16, 8, 3), Tiles(16, 32, 4, 2)]),
+    (
+        tuning,
+        "grad_kv",
+        forward_and_backward,
+        TRAINING,
+        [Tiles(64, 32, 8, 2), Tiles(64, 16, 4, 2), Tiles(32, 32, 8, 2)],
+    ),
+    (tuning, "target", target_and_loss, TRAINING, [Tiles(128, 256, 8, 3), Tiles(128, 128, 4, 4)]),
+    (loss_tuning, "loss", target_and_loss, TRAINING, [Tiles(128, 128, 4, 3), Tiles(128, 64, 4, 2)]),
+    (loss_tuning, "loss_gradients", target_and_loss, TRAINING, [Tiles(128, 64, 4, 2), Tiles(128, 32, 4, 3)]),
+]
+
+
+def cases() -> list[Case]:
+    result = []
+    for module, kernel, prepare, layer, rows in CANDIDATES:
+        timer = partial(gpu_ms, repeats=5)
+        result += sweep.candidates(
+            f"{kernel}, {layer}", partial(prepare, layer), module, f"select_{kernel}", rows, timer
+        )
+    return result
+
+
+if __name__ == "__main__":
+    sweep.main(cases())

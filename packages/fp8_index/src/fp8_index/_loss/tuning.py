@@ -1,0 +1,14 @@
+"""Tiles for the indexer's loss. `benchmarks/tune_sparse.py` times candidates. They fit a consumer card."""
+
+from .._sparse.tuning import Tiles
+
+LOSS = Tiles(block_heads=128, block_keys=64, warps=4, stages=3)
+LOSS_GRADIENTS = Tiles(block_heads=128, block_keys=64, warps=8, stages=2)
+
+
+def select_loss() -> Tiles:
+    return LOSS
+
+
+def select_loss_gradients() -> Tiles:
+    return LOSS_GRADIENTS

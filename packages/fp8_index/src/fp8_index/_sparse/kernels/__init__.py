@@ -1,0 +1,1 @@
+"""The Triton and Gluon kernels of sparse attention."""

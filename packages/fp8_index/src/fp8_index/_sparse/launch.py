@@ -1,0 +1,188 @@
+"""The launches of sparse attention's two passes, and of its target for the indexer."""
+
+import pkgutil
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._common.attention.early_start import launch_early
+from .._common.attention.splits import STATISTICS, Partials
+from .._common.gluon import has_gluon
+from .._common.interpreter import check_interpreter
+from .._common.recorder import ALIGNMENT, Recorder
+from .._common.sizes import ceil_div, next_power_of_two
+from . import tuning
+from .cache_format import LATENT_SIZE, ROTARY_SIZE
+from .kernels.combine import combine_kernel
+from .kernels.forward import forward_kernel
+from .kernels.grad_kv import grad_kv_kernel
+from .kernels.grad_q import grad_q_kernel
+from .kernels.operands import Config, Table, View
+from .kernels.target import target_kernel
+from .launch_key_sums import sum_over_keys
+from .ops import Options, TargetOptions
+
+_FIRST_REGISTERS = 128
+"""What each of the Hopper kernel's 512 threads has until its warpgroups share them out."""
+_COMBINED_ELEMENTS = 4096
+
+
+class _Call(NamedTuple):
+    """What every kernel takes."""
+
+    operands: tuple[View, View, Table]
+    sizes: tuple[int, int]
+    """The pool's rows, and the keys that each query picks."""
+    problem: tuning.Problem
+    config: Config
+
+    def tiled(self, row: tuning.Tiles | tuning.Pipeline) -> tuple[Config, int]:
+        """The kernel's configuration, and the blocks of heads of all queries."""
+        config = self.config._replace(**{name: x for name, x in row._asdict().items() if name in Config._fields})
+        if isinstance(row, tuning.Tiles):
+            config = config._replace(block_heads=min(row.block_heads, padded_width(config.heads)))
+        return config, self.operands[0].pointer.shape[0] * ceil_div(config.heads, config.block_heads)
+
+
+def forward(
+    recorder: Recorder,
+    q: Tensor,
+    kv: Tensor,
+    sinks: Tensor | None,
+    indices: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    options: Options,
+) -> None:
+    if out.numel() == 0:
+        return
+    call = _describe(recorder, "sparse_attention", q, kv, indices, options.value_size)
+    row = tuning.select_forward(call.problem)
+    config, blocks = call.tiled(row)
+    programs, tiles = recorder.device.multiprocessors * row.programs, max(ceil_div(indices.shape[1], row.block_keys), 1)
+    most = max(min(programs // blocks, indices.shape[1] // tuning.SHORTEST_SPLIT), 1)
+    splits, partials = ceil_div(tiles, ceil_div(tiles, most)), Partials(lse, lse)
+    if splits > 1:
+        sizes = config.value_width, STATISTICS.value
+        partials = Partials(*[recorder.empty((lse.numel() * splits, size), torch.float32) for size in sizes])
+    sinks = None if sinks is None else recorder.contiguous(sinks)
+    arguments = (*call.operands, sinks, out, lse, partials, *call.sizes, splits, float(options.scale))
+    jobs = blocks * splits
+    launch = partial(launch_early, recorder, enable_fp_fusion=False)  # `softmax.py` says why.
+    if isinstance(row, tuning.Pipeline):
+        kernel = pkgutil.resolve_name(f"{__package__}.kernels.forward_sm90:forward_kernel_sm90")
+        launch(kernel, min(jobs, programs), *arguments, jobs, config, num_warps=4, maxnreg=_FIRST_REGISTERS)
+    else:
+        launch(forward_kernel, jobs, *arguments, config, **warps_and_stages(row))
+    if splits > 1:
+        block_splits = 4 if splits <= 8 else 32
+        features = min(_COMBINED_ELEMENTS // block_splits, config.value_width)
+        grid = lse.numel(), config.value_width // features
+        launch(combine_kernel, grid, partials, out, lse, splits, block_splits, features, call.config)
+
+
+def backward(recorder: Recorder, q: Tensor, kv: Tensor, sinks: Tensor | None, indices: Tensor, *others: Any) -> None:
+    out, lse, grad_out, grad_lse, grad_q, grad_kv, grad_sinks, options = others
+    if out.numel() == 0:
+        for gradient in (grad_kv, grad_sinks):
+            recorder.run(Tensor.zero_, gradient)
+        return
+    call, scale = _describe(recorder, "sparse_attention", q, kv, indices, options.value_size), float(options.scale)
+    # The gradient of `out.sum()` has strides of 0, and a saved-tensor hook may change a layout.
+    grad_out = grad_out if grad_out.stride(2) == 1 else recorder.contiguous(grad_out)
+    shared = (*call.operands, as_view(grad_out), recorder.contiguous(lse), recorder.empty(lse.shape, torch.float32))
+    sinks = None if sinks is None else recorder.contiguous(sinks)
+    of_sinks = None if sinks is None else recorder.empty(lse.shape, torch.float32)
+    row = tuning.select_grad_q(call.problem)
+    config, blocks = call.tiled(row)
+    own = (as_view(out), recorder.contiguous(grad_lse), sinks, grad_q, of_sinks)
+    recorder.launch(grad_q_kernel, blocks, *shared, *own, *call.sizes, scale, config, **warps_and_stages(row))
+    if of_sinks is not None:
+        recorder.run(_add_up, grad_sinks, of_sinks)
+    row = tuning.select_grad_kv(call.problem)
+    config, blocks = call.tiled(row)
+    arguments = (*shared, *call.sizes, scale, config)
+    launch = partial(recorder.launch, grad_kv_kernel, blocks, *arguments, **warps_and_stages(row))
+    sum_over_keys(recorder, launch, grad_kv, terms=blocks * indices.shape[1])
+
+
+def target(
+    recorder: Recorder, q: Tensor, kv: Tensor, indices: Tensor, lse: Tensor, result: Tensor, options: TargetOptions
+) -> None:
+    if result.numel() == 0:
+        return
+    call = _describe(
+        recorder, "attention_target", q, kv, indices, LATENT_SIZE if kv.dtype == torch.uint8 else q.shape[2]
+    )
+    row = tuning.select_target(call.problem)
+    recorder.launch(
+        target_kernel,
+        q.shape[0] * ceil_div(indices.shape[1], row.block_keys),
+        *(*call.operands, recorder.contiguous(lse), result, *call.sizes, float(options.scale), call.tiled(row)[0]),
+        **warps_and_stages(row),
+    )
+
+
+def padded_width(size: int) -> int:
+    return max(next_power_of_two(size), 16)
+
+
+def warps_and_stages(row: tuning.Tiles) -> dict[str, int]:
+    return {"num_warps": row.warps, "num_stages": row.stages}
+
+
+def as_table(tensor: Tensor) -> Table:
+    return Table._make((tensor, *tensor.stride()))
+
+
+def _add_up(result: Tensor, parts: Tensor) -> None:
+    result.copy_(parts.sum(0))
+
+
+def as_view(tensor: Tensor) -> View:
+    """The stride of an axis of size 1 is arbitrary, and must not spoil the alignment."""
+    outer, inner = (tensor.stride(axis) * (tensor.shape[axis] > 1) for axis in (0, 1))
+    return View._make((tensor, outer, inner, tensor.stride(2)))
+
+
+def _is_aligned(view: View, to_bytes: int) -> bool:
+    offsets = view.pointer.data_ptr(), *[stride * view.pointer.itemsize for stride in view[1:3]]
+    return view.feature_stride == 1 and all(offset % to_bytes == 0 for offset in offsets)
+
+
+def _as_pool(kv: Tensor) -> Tensor:
+    """`[pages, P, W]`, with one page unless there are gaps."""
+    pool = kv[None] if kv.ndim == 2 else kv.flatten(2)
+    if pool.dtype == torch.uint8 and not _is_aligned(as_view(pool), torch.float32.itemsize):
+        raise ValueError(
+            f"kv must have contiguous FP8 rows that start at multiples of 4 bytes, got strides {list(kv.stride())}"
+        )
+    if pool.shape[1] == 1 or pool.stride(0) == pool.shape[1] * pool.stride(1):
+        return pool.flatten(0, 1)[None]
+    return pool
+
+
+def _describe(recorder: Recorder, name: str, q: Tensor, kv: Tensor, indices: Tensor, value_size: int) -> _Call:
+    fp8, device, rest_size = kv.dtype == torch.uint8, recorder.device, q.shape[2] - value_size
+    check_interpreter(name, q.dtype, torch.float8_e4m3fn if fp8 else None)
+    pool = _as_pool(kv)
+    views = as_view(q), as_view(pool)
+    can_pipeline = (
+        device.is_hopper
+        and has_gluon()
+        and value_size == LATENT_SIZE
+        and rest_size in (0, ROTARY_SIZE)
+        # Triton knows a stride's alignment only if it is a multiple of 16 elements.
+        and all(
+            _is_aligned(view, ALIGNMENT) and view.outer_stride % 16 == view.inner_stride % 16 == 0 for view in views
+        )
+    )
+    config = Config(
+        *(q.shape[1], 0, 0, value_size, padded_width(value_size), rest_size, padded_width(rest_size)),
+        page_size=pool.shape[1] if pool.shape[0] > 1 else 0,
+        has_fp8=device.has_fp8,
+    )
+    problem = tuning.Problem(device, q.shape[1], fp8, can_pipeline)
+    return _Call((*views, as_table(indices)), (pool.shape[:2].numel(), indices.shape[1]), problem, config)
