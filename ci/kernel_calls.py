@@ -91,8 +91,8 @@ def _fused_softmax(package: Any, every_row: bool) -> None:
     )
     for dtype, size in forms:
         x, biases = (
-            _leaf(8, 4, 99, size, dtype=dtype),
-            [torch.empty(8, 1, 1, 99), _leaf(4, 99, 99, dtype=torch.float32)],
+            _leaf(999, 4, 99, size, dtype=dtype),
+            [torch.empty(999, 1, 1, 99), _leaf(4, 99, 99, dtype=torch.float32)],
         )
         package.pair_bias_attention(x, x, x, biases).sum().backward()
 

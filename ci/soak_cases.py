@@ -271,9 +271,9 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "rows of 1024": partial(_softmax, 32, 32, 1024),
         "rows of 4099": partial(_softmax, 16, 16, 4099),
         "rows of 9000": partial(_softmax, 16, 8, 9000),
-        "pair bias": partial(_pair_bias, _BF16, 64, 259, 32),
-        "pair bias, many short jobs": partial(_pair_bias, _BF16, 255, 99, 16),
-        "pair bias, heads of 48": partial(_pair_bias, _BF16, 64, 200, 48),
+        "pair bias": partial(_pair_bias, _BF16, 140, 259, 32),
+        "pair bias, many short jobs": partial(_pair_bias, _BF16, 999, 99, 16),
+        "pair bias, heads of 48": partial(_pair_bias, _BF16, 230, 200, 48),
         "pair bias, float32": partial(_pair_bias, torch.float32, 32, 99, 24),
     },
     "padded_attn": {

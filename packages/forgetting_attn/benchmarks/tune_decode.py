@@ -17,11 +17,11 @@ def with_programs(row: DecodeTiles, *counts: int) -> list[DecodeTiles]:
 
 
 CANDIDATES = [
-    (UNGROUPED_64, [DecodeTiles(16, 128, 4, 2), DecodeTiles(16, 32, 1, 3), *with_programs(HOPPER[64], 6, 32)]),
-    (BATCH, [DecodeTiles(16, 128, 8, 3), DecodeTiles(16, 32, 2, 3), *with_programs(HOPPER[128], 3, 12)]),
-    (ONE_KEY_HEAD, [DecodeTiles(16, 64, 4, 3), *with_programs(HOPPER_TALL[128], 1, 4)]),
-    (ONE_LONG, with_programs(HOPPER[128], 2, 4, 8)),
-    (ONE_SHORT, [HOPPER[128]._replace(shortest_split=keys) for keys in (128, 512)]),
+    (UNGROUPED_64, [DecodeTiles(16, 128, 4, 2), DecodeTiles(16, 32, 1, 3), *with_programs(HOPPER[64], 2, 8)]),
+    (BATCH, [DecodeTiles(16, 128, 8, 3), DecodeTiles(16, 64, 4, 3), *with_programs(HOPPER[128], 3, 6)]),
+    (ONE_KEY_HEAD, [DecodeTiles(32, 64, 4, 3, 2), HOPPER_TALL[128]]),
+    (ONE_LONG, with_programs(HOPPER[128], 2, 8)),
+    (ONE_SHORT, [HOPPER[128]._replace(shortest_split=keys) for keys in (64, 256)]),
 ]
 
 

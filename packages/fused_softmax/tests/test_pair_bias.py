@@ -37,8 +37,7 @@ def kernels(request, device, monkeypatch, launched):
         pytest.skip("needs a Hopper GPU")
     # Few programs, so that each takes several jobs.
     testing.pretend_device(DeviceInfo("nvidia", (9, 0) if hopper else (8, 0), 0, 2), monkeypatch)
-    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_TOKENS", 1)
-    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_ROWS", 1)
+    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_LOGITS", 0)
     yield
     for name in ("attend", "grad_q", "grad_kv"):
         assert (f"{name}_kernel_sm90" in launched) == hopper
@@ -110,6 +109,7 @@ def test_wider_heads_take_the_hopper_kernel_only_forward(make_inputs, device, mo
     if not testing.runs_hopper_kernels(device):
         pytest.skip("needs a Hopper GPU")
     testing.pretend_device(DeviceInfo("nvidia", (9, 0), 0, 2), monkeypatch)
+    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_LOGITS", 0)
     inputs = make_inputs((3,), 1, 130, 75, 48)
     check(inputs, random_mask(inputs))
     assert [name for name in launched if name.endswith("_sm90")] == ["attend_kernel_sm90"]
@@ -151,7 +151,7 @@ def test_logits_of_several_hundred(make_inputs, kernels, dtype):
 
 
 def test_a_pair_bias_that_swallows_the_logits_gives_uniform_weights(make_inputs, kernels):
-    q, k, v, bias = make_inputs((1,), 1)
+    q, k, v, bias = make_inputs((2,), 1)
     out, _, _, dv, _ = output_and_grads(pair_bias_attention, (q, k, v, torch.full_like(bias.float(), -1e30)), q)
     assert_close(out, v.double().mean(2, keepdim=True).expand_as(out))
     assert_close(dv, q.double().mean(2, keepdim=True).expand_as(dv))

@@ -3,6 +3,7 @@
 import torch
 
 from fused_softmax import fused_softmax, pair_bias_attention, reference
+from fused_softmax._pair_bias import tuning
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, output_and_grads
 
@@ -40,7 +41,8 @@ def test_softmax(draws, device):
     assert_same_bits(fused_softmax(x, mask, biases, scale=scale, out=x, backend="triton"), actual[0])
 
 
-def test_pair_bias_attention(draws, device):
+def test_pair_bias_attention(draws, device, monkeypatch):
+    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_LOGITS", 0)
     dtype, size = draws.form(torch.float16, torch.bfloat16, torch.float32), draws.form(1, 8, 16, 24, 32, 32, 48, 128)
     longest, most = (400, 40) if device.type == "cuda" else (100, 2)
     rows = [*draws.form([], [draws.integer(1, 2)]), draws.integer(1, most)]

@@ -3,7 +3,7 @@
 from .._sparse.tuning import Tiles
 
 LOSS = Tiles(block_heads=128, block_keys=64, warps=4, stages=3)
-LOSS_GRADIENTS = Tiles(block_heads=128, block_keys=64, warps=8, stages=2)
+LOSS_GRADIENTS = Tiles(block_heads=128, block_keys=64, warps=4, stages=2)
 
 
 def select_loss() -> Tiles:

@@ -36,13 +36,12 @@ class Pipeline(NamedTuple):
 
 PIPELINED = Pipeline(in_registers=True, scorer_registers=144)
 PIPELINED_FP8 = Pipeline(in_registers=False, scorer_registers=80)
-FEWEST_PIPELINED_HEADS = 17
 SHORTEST_SPLIT = 64
 """In keys."""
 
-HOPPER_FORWARD = Tiles(block_heads=32, block_keys=32, warps=4, stages=3, programs=2)
+HOPPER_FORWARD = Tiles(block_heads=16, block_keys=64, warps=4, stages=2)
 HOPPER_GRAD_Q = Tiles(block_heads=32, block_keys=32, warps=8, stages=3)
-HOPPER_GRAD_KV = Tiles(block_heads=64, block_keys=16, warps=8, stages=2)
+HOPPER_GRAD_KV = Tiles(block_heads=32, block_keys=32, warps=8, stages=2)
 HOPPER_TARGET = Tiles(block_heads=128, block_keys=128, warps=8, stages=3)
 # These fit the 101,376 bytes of shared memory of a consumer card.
 FORWARD = Tiles(block_heads=16, block_keys=32, warps=4, stages=2)
@@ -51,7 +50,7 @@ TARGET = Tiles(block_heads=64, block_keys=128, warps=4, stages=3)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
-    if problem.can_pipeline and problem.heads >= FEWEST_PIPELINED_HEADS:
+    if problem.can_pipeline and (problem.fp8 or problem.heads > HOPPER_FORWARD.block_heads):
         return PIPELINED_FP8 if problem.fp8 else PIPELINED
     return HOPPER_FORWARD if problem.device.is_hopper else FORWARD
 

@@ -207,16 +207,16 @@ class _Batch:
 
     def _is_pipelined(self, views: Sequence[View], config: Config) -> bool:
         """The Hopper kernels copy 16 bytes at a time."""
-        q, k, _, pair_bias = self._inputs[:4]
+        (q, k, _, pair_bias), device = self._inputs[:4], self._recorder.device
         return (
-            self._recorder.device.is_hopper
+            device.is_hopper
             and has_gluon()
             and q.itemsize == 2
             and pair_bias is not None
             and math.gcd(config.alignment, config.size) == 8
             and all(view.feature_stride == 1 and view.pointer.data_ptr() % ALIGNMENT == 0 for view in views)
-            and min(q.shape[3], k.shape[3]) >= tuning.FEWEST_PIPELINED_TOKENS
-            and q.shape[1] >= tuning.FEWEST_PIPELINED_ROWS
+            and q.shape[1] > 1
+            and q.shape[:4].numel() * k.shape[3] >= device.multiprocessors * tuning.FEWEST_PIPELINED_LOGITS
         )
 
     def _precision(self) -> str:

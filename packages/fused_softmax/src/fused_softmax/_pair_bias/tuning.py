@@ -30,8 +30,8 @@ class Problem(NamedTuple):
     """Whether the Hopper kernels can run it, and it is large enough to fill their jobs."""
 
 
-FEWEST_PIPELINED_TOKENS = 65
-FEWEST_PIPELINED_ROWS = 2
+FEWEST_PIPELINED_LOGITS = 2**18
+"""For each multiprocessor. With fewer, a Hopper kernel would end before it had earned its set-up."""
 # Wider heads would spill.
 PIPELINED_ATTEND = {32: Pipeline(step=64), 64: Pipeline(step=32)}
 PIPELINED_BACKWARD = {32: Pipeline(step=32)}

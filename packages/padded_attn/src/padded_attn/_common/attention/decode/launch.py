@@ -116,8 +116,9 @@ def _launch_range(call: _Call, row: DecodeTiles | Pipeline, members: int, fewest
     if step.cu_seqlens_q is not None and fewest > 1:
         tiles = ceil_div(problem.queries, block_rows * blocks)
     programs = problem.device.multiprocessors * row.programs * min(blocks, _MOST_FILLINGS) // blocks
-    if isinstance(row, DecodeTiles) and programs < tiles * bundles * tuning.FEWEST_SPLITS_OF_ONE_WAVE:
-        programs *= tuning.WAVES
+    if isinstance(row, DecodeTiles):
+        waves = min(ceil_div(tiles * bundles * tuning.WANTED_SPLITS, max(programs, 1)), tuning.MOST_WAVES)
+        programs, shortest = programs * waves, shortest * waves
     reach = problem.keys if call.window is None else min(call.window, problem.keys)
     spare = max(min(programs // bundles, tiles * ceil_div(reach, shortest)), 1)
     bundle_entries = spare * min(block_rows, most * members) if spare > 1 else 0

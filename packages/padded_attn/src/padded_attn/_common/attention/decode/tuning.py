@@ -18,18 +18,18 @@ class DecodeTiles(NamedTuple):
     programs: int = 4
     """How many share a multiprocessor. That many on each are a *wave*."""
     shortest_split: int = 128
-    """In keys."""
+    """In keys, for each wave."""
 
 
 HOPPER = {
     64: DecodeTiles(block_rows=16, block_keys=64, warps=2, stages=3),
     128: DecodeTiles(block_rows=32, block_keys=32, warps=2, stages=3),
-    256: DecodeTiles(block_rows=16, block_keys=32, warps=4, stages=3, programs=2),
+    256: DecodeTiles(block_rows=16, block_keys=16, warps=2, stages=3),
 }
-# For several queries in each request, or a large group of heads.
+# For several queries in each request, or a large group of heads. With more keys, the gates would spill.
 HOPPER_TALL = {
-    64: DecodeTiles(block_rows=64, block_keys=64, warps=4, stages=3),
-    128: DecodeTiles(block_rows=64, block_keys=64, warps=4, stages=3, programs=2),
+    64: DecodeTiles(block_rows=64, block_keys=32, warps=4, stages=3),
+    128: DecodeTiles(block_rows=64, block_keys=32, warps=4, stages=3, programs=2),
     256: DecodeTiles(block_rows=32, block_keys=32, warps=4, stages=3, programs=2),
 }
 # These fit the 101,376 bytes of shared memory of a consumer card.
@@ -50,10 +50,10 @@ FLOAT32 = {
     256: DecodeTiles(block_rows=16, block_keys=16, warps=8, stages=1),
 }
 SHORTEST_PIPELINED_SPLIT = 1024
-# One wave is fastest, since each job has to fill its pipeline and store a result. But with few splits to a request,
-# rounding would leave much of it empty.
-FEWEST_SPLITS_OF_ONE_WAVE = 8
-WAVES = 3
+# Few waves are fastest, since each job has to fill its pipeline and store a result. But with fewer splits than this to
+# a request, rounding would leave much of the last wave empty.
+WANTED_SPLITS = 6
+MOST_WAVES = 6
 
 
 def select_tiles(problem: Problem, rows: int) -> DecodeTiles:
