@@ -51,6 +51,7 @@ def _other_key_layouts(package: Any) -> None:
     package.fp8_index(q, weights, cache, torch.empty(8, 16), counts[:2], counts[:1], counts[None])
     deep_gemm = importlib.import_module(f"{package.__name__}.integrations.deep_gemm")
     deep_gemm.fp8_mqa_logits(q, (cache[0], torch.empty(16)), weights, counts, counts)
+    deep_gemm.fp8_mqa_logits(q, (cache[0], torch.empty(16)), weights, counts, counts, max_seqlen_k=8)
 
 
 def _fp8_index(package: Any, every_row: bool) -> None:

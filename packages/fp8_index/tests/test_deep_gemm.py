@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fp8_index import split_packed_cache
-from fp8_index._score import ops
+from fp8_index._score import ops, tuning
+from fp8_index.integrations import deep_gemm as stand_in
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits, get_paged_mqa_logits_metadata
 from kernel_shared import assert_close, device_info, testing
 from kernel_shared.testing import assert_same_bits, scrambled
@@ -35,6 +36,14 @@ def within(scores, starts, ends):
 def formula(q, kv, weights, starts, ends):
     logits = (q.double() @ kv[0].double().T).relu()
     return within((weights.double()[..., None] * logits).sum(1) * kv[1].double(), starts, ends)
+
+
+def from_first_keys(scores, starts, width):
+    """Each row moved to the left by its start, and cut or padded to `width`."""
+    padding = scores.new_full((width,), -torch.inf)
+    return torch.stack(
+        [torch.cat([row[max(start, 0) :], padding])[:width] for row, start in zip(scores, starts.tolist(), strict=True)]
+    )
 
 
 def flat_arguments(device, starts, ends, keys, heads=16, size=32):
@@ -66,6 +75,113 @@ def test_flat_keys_with_any_ranges(device, backend, assert_scores_close, clean):
     arguments = flat_arguments(device, starts, ends, 150)
     scores = fp8_mqa_logits(*arguments, clean, backend=backend)
     assert_scores_close(scores if clean else within(scores, *arguments[3:]), formula(*arguments))
+
+
+@pytest.mark.parametrize("kernel", ["reference", "score_kernel", "score_kernel_sm90"])
+@pytest.mark.parametrize("width", [8, 69, 200])
+def test_columns_that_start_at_each_rows_first_key(device, assert_scores_close, monkeypatch, launched, kernel, width):
+    if kernel == "score_kernel_sm90":
+        if not testing.runs_hopper_kernels(device):
+            pytest.skip("needs Hopper")
+        monkeypatch.setattr(tuning, "select_tiles", lambda *_: tuning.HOPPER_DIRECT_PREFILL)
+    starts, ends = [0, 0, 70, 71, 140, 9, -5, 100, 2**40], [1, 70, 150, 139, 150, 9, 2**40, 50, 2**41]
+    arguments = flat_arguments(device, starts, ends, 150, size=64)
+    scores = fp8_mqa_logits(*arguments, max_seqlen_k=width, backend="reference" if kernel == "reference" else "triton")
+    assert_scores_close(scores, from_first_keys(formula(*arguments), arguments[3], width))
+    assert launched[:1] == [kernel] * (kernel != "reference")
+
+
+# How vLLM 0.36, SGLang 1.0.1 and lmdeploy 0.18 call DeepGEMM. The engines' own top-k reads only a row's visible keys.
+FLAT_CALLS = {
+    "vllm": lambda q, *others: stand_in.fp8_fp4_mqa_logits((q, None), *others, 61, logits_dtype=torch.float32),
+    "sglang": lambda *operands: stand_in.fp8_mqa_logits(*operands, clean_logits=False),
+    "sglang, relative": lambda *operands: stand_in.fp8_mqa_logits(*operands, clean_logits=False, max_seqlen_k=61),
+    "sglang, by position": lambda q, *others: stand_in.fp8_fp4_mqa_logits(
+        (q, None), *others, False, 61, logits_dtype=torch.float32
+    ),
+    "lmdeploy": lambda q, kv, weights, starts, ends: stand_in.fp8_fp4_mqa_logits(
+        q=(q, None),
+        kv=kv,
+        weights=weights,
+        cu_seq_len_k_start=starts,
+        cu_seq_len_k_end=ends,
+        clean_logits=False,
+        max_seqlen_k=61,
+        logits_dtype=torch.float32,
+    ),
+}
+PAGED_CALLS = {
+    "vllm": lambda q, *others: stand_in.fp8_fp4_paged_mqa_logits((q, None), *others, 77, logits_dtype=torch.float32),
+    "sglang": lambda *operands: stand_in.fp8_paged_mqa_logits(*operands, 77, clean_logits=False),
+    "lmdeploy, by position": lambda *operands: stand_in.fp8_paged_mqa_logits(*operands, 77, False),
+    "lmdeploy": lambda q, cache, weights, lengths, table, schedule: stand_in.fp8_fp4_paged_mqa_logits(
+        q=(q, None),
+        kv_cache=cache,
+        weights=weights,
+        context_lens=lengths,
+        block_table=table,
+        schedule_meta=schedule,
+        max_context_len=77,
+        clean_logits=False,
+        logits_dtype=torch.float32,
+    ),
+}
+
+
+@pytest.mark.parametrize("engine", FLAT_CALLS)
+def test_an_engines_prefill(device, assert_scores_close, engine):
+    *operands, starts, ends = flat_arguments(device, [0, 0, 40, 40], [39, 40, 100, 101], 101)
+    scores, expected = FLAT_CALLS[engine](*operands, starts.int(), ends.int()), formula(*operands, starts, ends)
+    if engine != "sglang":
+        expected, starts, ends = from_first_keys(expected, starts, 61), starts * 0, ends - starts
+    assert_scores_close(within(scores, starts, ends), expected)
+    assert (scores.stride(0) % 4, scores.stride(1)) == (0, 1)
+
+
+@pytest.mark.parametrize("engine", PAGED_CALLS)
+def test_an_engines_decoding(device, make_batch, assert_scores_close, engine):
+    batch = make_batch([2] * 3, (77, 2, 33))
+    ends = batch["k_seqlens"][:, None] - torch.tensor([1, 0], dtype=torch.int32, device=device)
+    schedule = torch.empty(device_info(device).multiprocessors + 1, 2, dtype=torch.int32, device=device)
+    schedule.copy_(stand_in.get_paged_mqa_logits_metadata(ends, 16, stand_in.get_num_sms()))
+    *operands, table = paged_arguments(batch, ends)
+    scores = PAGED_CALLS[engine](*operands, table.repeat_interleave(2, 0)[::2], schedule)
+    assert_scores_close(within(scores, ends.flatten() * 0, ends.flatten()), paged_formula(batch, ends)[:, :77])
+    assert scores.stride() == (80, 1)
+
+
+def test_the_reference_pads_its_rows_too(device):
+    assert fp8_mqa_logits(*flat_arguments(device, [0, 0], [5, 5], 101), backend="reference").stride() == (104, 1)
+
+
+def test_the_operator_gives_older_graphs_contiguous_scores(device, assert_scores_close):
+    q, kv, weights, *ranges = flat_arguments(device, [0, 3], [5, 101], 101)
+    scores = ops.SCORE_FLAT.op(q, weights, *kv, *ranges, True)
+    assert scores.is_contiguous()
+    assert_scores_close(scores, formula(q, kv, weights, *ranges))
+
+
+def test_what_only_deep_gemm_can_do_is_refused_by_name(device, make_batch):
+    q, *flat = flat_arguments(device, [0, 0], [5, 5], 9)
+    batch = make_batch((1, 1), (9, 9))
+    paged_q, *paged = *paged_arguments(batch, batch["k_seqlens"]), None, 16
+    fp4 = (q.view(torch.int8)[..., ::2], flat[1].int())
+    with pytest.raises(NotImplementedError, match="FP4"):
+        stand_in.fp8_fp4_mqa_logits(fp4, *flat)
+    with pytest.raises(NotImplementedError, match="FP4"):
+        stand_in.fp8_fp4_paged_mqa_logits(fp4, *paged)
+    with pytest.raises(NotImplementedError, match=r"logits_dtype must be torch\.float32"):
+        stand_in.fp8_fp4_mqa_logits((q, None), *flat, logits_dtype=torch.bfloat16)
+    with pytest.raises(NotImplementedError, match="indices must be None"):
+        stand_in.fp8_fp4_paged_mqa_logits((paged_q, None), *paged, indices=batch["k_seqlens"])
+    with pytest.raises(NotImplementedError, match="indices must be None"):
+        get_paged_mqa_logits_metadata(batch["k_seqlens"], 16, 1, indices=batch["k_seqlens"])
+    with pytest.raises(TypeError, match="q must be a pair"):
+        stand_in.fp8_fp4_mqa_logits(q, *flat)
+    with pytest.raises(TypeError, match="max_seqlen_k must be given once"):
+        stand_in.fp8_fp4_mqa_logits((q, None), *flat, 5, max_seqlen_k=5)
+    with pytest.raises(ValueError, match="max_seqlen_k must be at least 0"):
+        fp8_mqa_logits(q, *flat, max_seqlen_k=-1)
 
 
 def test_flat_keys_outside_every_range_are_not_scored(device):
@@ -139,7 +255,7 @@ def test_bad_arguments(device, make_batch):
 
 def test_compile(device, make_batch):
     def both(flat, paged):
-        return fp8_mqa_logits(*flat), fp8_paged_mqa_logits(*paged, None, 80, True)
+        return fp8_mqa_logits(*flat), fp8_mqa_logits(*flat, True, 33), fp8_paged_mqa_logits(*paged, None, 80, True)
 
     batch = make_batch([3] * 3, (70, 2, 33))
     arguments = flat_arguments(device, [0, 3, 40], [33, 70, 70], 70), paged_arguments(batch, batch["k_seqlens"])

@@ -67,7 +67,7 @@ def test_fp8_mqa_logits():
 
     arguments = operands() | {"starts": torch.tensor([0, 3]), "ends": torch.tensor([9, 20])}
     changes = operands() | {"starts": torch.tensor([1, 2]), "ends": torch.tensor([20, 9]), "clean_logits": False}
-    assert_every_parameter_counts(fp8_mqa_logits, arguments, changes)
+    assert_every_parameter_counts(fp8_mqa_logits, arguments, changes | {"max_seqlen_k": 20})
 
 
 @pytest.mark.parametrize(("lengths", "others"), [([30, 9], [20, 5]), ([[4, 30], [8, 9]], [[7, 30], [2, 9]])])

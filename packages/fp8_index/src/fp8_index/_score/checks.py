@@ -6,7 +6,7 @@ from torch import Tensor
 from .._cache.checks import check_packed_cache
 from .._common.arguments import FLOATS, INDICES, check_flag, check_int, check_shape, check_tensor
 from .._common.launch_cache import Tensors
-from .ops import Options
+from .ops import FlatOptions, Options
 
 _FP8 = (torch.float8_e4m3fn,)
 _FLOAT32 = (torch.float32,)
@@ -46,7 +46,7 @@ def check_scoring(tensors: Tensors, options: Options) -> None:
 
 
 def check_flat(
-    q: Tensor, kv: tuple[Tensor, Tensor], weights: Tensor, starts: Tensor, ends: Tensor, clean: bool
+    q: Tensor, kv: tuple[Tensor, Tensor], weights: Tensor, starts: Tensor, ends: Tensor, options: FlatOptions
 ) -> None:
     check_tensor("q", q, _FP8)
     check_shape("q", q, "M, H, D", (None, None, None))
@@ -58,7 +58,8 @@ def check_flat(
     _check("weights", weights, _FLOAT32, q, "M, H", (rows, heads))
     _check("starts", starts, INDICES, q, "M", (rows,))
     _check("ends", ends, INDICES, q, "M", (rows,))
-    check_flag("clean_logits", clean)
+    check_flag("clean_logits", options.clean)
+    check_int("max_seqlen_k", options.max_seqlen_k, 0)
 
 
 def check_uniform(tensors: Tensors, max_len: int, clean: bool) -> None:

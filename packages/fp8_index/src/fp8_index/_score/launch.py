@@ -44,6 +44,8 @@ class Visibility(NamedTuple):
     row_starts: Tensor | Progression = Progression(0)
     row_ends: Tensor | Progression = Progression(0)
     """If a tensor, each row's range of keys replaces the causal rule."""
+    relative: bool = False
+    """For flat keys with ranges: whether a row's columns and its count start at its first key."""
 
 
 class Config(NamedTuple):
@@ -64,6 +66,7 @@ class Config(NamedTuple):
     block_requests: int
     stages: int
     split_sum: bool
+    relative: bool
 
 
 def forward(recorder: Recorder, *arguments: Any) -> None:
@@ -81,12 +84,14 @@ def forward_flat(recorder: Recorder, *arguments: Any) -> None:
     """Keys without pages, and a range of them for each row."""
     check_interpreter("fp8_mqa_logits", torch.float8_e4m3fn)
     q, q_s, k, k_s, starts, ends, scores, options = arguments
-    rows, keys = scores.shape
+    rows, keys, relative = q.shape[0], k.shape[0], options.max_seqlen_k > 0
     counts = recorder.empty((rows,), torch.int32)
-    visibility = Visibility(Progression(0, rows), Progression(keys), None, rows, row_starts=starts, row_ends=ends)
+    visibility = Visibility(
+        Progression(0, rows), Progression(keys), None, rows, row_starts=starts, row_ends=ends, relative=relative
+    )
     score(recorder, q, q_s, k[None], k_s[None], visibility, scores, counts)
     if options.clean:
-        fill_tails(recorder, scores, counts, starts)
+        fill_tails(recorder, scores, counts, None if relative else starts)
 
 
 def forward_uniform(recorder: Recorder, *arguments: Any) -> None:
@@ -133,6 +138,9 @@ def score(
     rows, width = scores.shape
     if rows == 0:
         return
+    relative_width = None
+    if visibility.relative:
+        width, relative_width = k_cache.shape[1], width
     if earlier_rows:
         q, q_s = q[earlier_rows:], q_s[earlier_rows:]
     device, table = recorder.device, visibility.block_offset
@@ -176,7 +184,8 @@ def score(
         causal=int(visibility.causal),
         compress_ratio=min(visibility.compress_ratio, _LARGEST_INT32),
         fewest_steps=tiles.fewest_steps,
-        CONFIG=Config._make((*layout, *tile)),
+        relative_width=relative_width,
+        CONFIG=Config._make((*layout, *tile, visibility.relative)),
         num_warps=tiles.warps,
         enable_fp_fusion=True,
     )

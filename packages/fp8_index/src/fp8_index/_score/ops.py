@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._common.dispatch import Backend
 from .._common.operators import Operator, Refused
+from .._common.sizes import round_up
 
 
 class Options(NamedTuple):
@@ -22,6 +23,9 @@ class Options(NamedTuple):
 
 class FlatOptions(NamedTuple):
     clean: bool
+    max_seqlen_k: int = 0
+    width_multiple: int = 1
+    """The number of columns is rounded up to a multiple of this."""
     backend: Backend = None
 
 
@@ -39,6 +43,11 @@ def _scores_and_counts(_q: Tensor, q_s: Tensor, *others: Any) -> tuple[Tensor, T
     return _scores(q_s, others[-1].width), q_s.new_empty((q_s.shape[0],), dtype=torch.int32)
 
 
+def _flat_scores(_q: Tensor, q_s: Tensor, k: Tensor, *others: Any) -> tuple[Tensor]:
+    options = others[-1]
+    return (_scores(q_s, round_up(options.max_seqlen_k or k.shape[0], options.width_multiple)),)
+
+
 SCORE = Operator(
     "score(Tensor q, Tensor q_s, Tensor k_cache, Tensor k_s_cache, Tensor cu_seqlen_q, Tensor k_seqlens, "
     "Tensor block_offset, SymInt? max_q_seqlen, SymInt width, bool causal, Tensor? raw_k_seqlens, "
@@ -51,10 +60,11 @@ SCORE = Operator(
     not_in_schema=("return_row_k_seqlens",),
 )
 SCORE_FLAT = Operator(
-    "score_flat(Tensor q, Tensor q_s, Tensor k, Tensor k_s, Tensor starts, Tensor ends, bool clean) -> Tensor",
+    "score_flat(Tensor q, Tensor q_s, Tensor k, Tensor k_s, Tensor starts, Tensor ends, bool clean, "
+    "SymInt max_seqlen_k=0, int width_multiple=1) -> Tensor",
     function="fp8_mqa_logits",
     options=FlatOptions,
-    outputs=lambda _q, q_s, k, *_: (_scores(q_s, k.shape[0]),),
+    outputs=_flat_scores,
     launcher=f"{__package__}.launch:forward_flat",
     gradient=Refused("gradient"),
 )

@@ -1,6 +1,7 @@
 """DeepGEMM's indexer functions, on our kernel. DeepGEMM itself is never imported.
 
-Sizes, strides and bad values are as for `fp8_index`. Every function but the metadata's takes `backend`, as it does.
+Sizes, strides and bad values are as for `fp8_index`. The functions that score take `backend`, as it does. As in
+DeepGEMM, their results are views of padded rows: each row starts at a multiple of 16 bytes.
 """
 
 import torch
@@ -8,12 +9,24 @@ from torch import Tensor
 
 from .. import reference
 from .._common.arguments import INDICES, check_int, check_tensor
+from .._common.device import device_info
 from .._common.dispatch import Backend, uses_triton
 from .._common.launch_cache import find_call
+from .._common.sizes import round_up
 from .._score import checks, ops
 from ..api_cache import split_packed_cache
 
-__all__ = ["fp8_mqa_logits", "fp8_paged_mqa_logits", "get_paged_mqa_logits_metadata"]
+__all__ = [
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+]
+
+_WIDTH_MULTIPLE = 4
+"""The engines' top-k kernels load four scores at once."""
 
 
 def fp8_mqa_logits(
@@ -23,6 +36,7 @@ def fp8_mqa_logits(
     starts: Tensor,
     ends: Tensor,
     clean_logits: bool = True,
+    max_seqlen_k: int = 0,
     *,
     backend: Backend = None,
 ) -> Tensor:
@@ -35,22 +49,25 @@ def fp8_mqa_logits(
         starts, ends: `[M]` in int32 or int64. Row m sees the keys from `starts[m]` up to `ends[m]`, clamped to
             `[0, N]`.
         clean_logits: Whether the other columns hold `-inf`, rather than anything.
+        max_seqlen_k: If not 0, the width of the result, whose column 0 is then each row's first key. A longer range is
+            cut short.
 
     Returns:
-        The scores, float32 `[M, N]`.
+        The scores, float32 `[M, N]` or `[M, max_seqlen_k]`.
     """
     k, k_s = kv if isinstance(kv, (tuple, list)) and len(kv) == 2 else (None, None)  # The checks refuse the rest.
-    tensors, options = (q, weights, k, k_s, starts, ends), ops.FlatOptions(clean_logits, backend)
+    tensors = (q, weights, k, k_s, starts, ends)
+    options = ops.FlatOptions(clean_logits, max_seqlen_k, _WIDTH_MULTIPLE, backend)
     key, call = find_call(fp8_mqa_logits, tensors, options)
     if call is None:
-        checks.check_flat(q, kv, weights, starts, ends, clean_logits)
+        checks.check_flat(q, kv, weights, starts, ends, options)
         if not uses_triton(backend, q.device):
-            return _flat_reference(q, *kv, weights, starts, ends)
+            return _with_padded_rows(_flat_reference(q, *kv, weights, starts, ends, max_seqlen_k))
         checks.check_kernel_limits(q, weights, None, "the number of keys", kv[0].shape[0])
+        checks.check_at_most_columns("max_seqlen_k", max_seqlen_k)
         checks.check_no_gradient(q, weights, *kv)
         call = ops.SCORE_FLAT.prepare(key, tensors, options)
-    scores: Tensor = call(*tensors)[0]
-    return scores
+    return _first_columns(call(*tensors)[0], max_seqlen_k or kv[0].shape[0])
 
 
 def fp8_paged_mqa_logits(
@@ -90,15 +107,67 @@ def fp8_paged_mqa_logits(
     if call is None:
         checks.check_uniform(given, max_len, clean_logits)
         if not uses_triton(backend, q.device):
-            return _paged_reference(q, cache, weights, context_lens, block_table, max_len)
+            return _with_padded_rows(_paged_reference(q, cache, weights, context_lens, block_table, max_len))
         checks.check_kernel_limits(q, weights, cache.shape[1], "max_len", max_len)
         checks.check_no_gradient(q, weights)
-        call = ops.SCORE_UNIFORM.prepare(key, tensors, options)
-    scores: Tensor = call(*tensors)[0]
-    return scores
+        call = ops.SCORE_UNIFORM.prepare(key, tensors, options._replace(width=round_up(max_len, _WIDTH_MULTIPLE)))
+    return _first_columns(call(*tensors)[0], max_len)
 
 
-def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: int) -> Tensor:
+def fp8_fp4_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv: tuple[Tensor, Tensor],
+    weights: Tensor,
+    cu_seq_len_k_start: Tensor,
+    cu_seq_len_k_end: Tensor,
+    clean_logits: bool | int | None = None,
+    max_seqlen_k: int = 0,
+    logits_dtype: torch.dtype = torch.float32,
+    *,
+    backend: Backend = None,
+) -> Tensor:
+    """`fp8_mqa_logits`, under DeepGEMM's later name and keywords. `q` is `(values, None)`: FP4 is refused.
+
+    The DeepGEMM in vLLM has dropped `clean_logits`, so an int in its place is `max_seqlen_k`. By default the result is
+    cleaned only if `max_seqlen_k` is 0.
+    """
+    if clean_logits is not None and not isinstance(clean_logits, bool):
+        if max_seqlen_k != 0:
+            raise TypeError("max_seqlen_k must be given once, but an int in the place of clean_logits gives it too")
+        clean_logits, max_seqlen_k = None, clean_logits
+    clean = not max_seqlen_k if clean_logits is None else clean_logits
+    ranges = (cu_seq_len_k_start, cu_seq_len_k_end)
+    return fp8_mqa_logits(_fp8_queries(q, logits_dtype), kv, weights, *ranges, clean, max_seqlen_k, backend=backend)
+
+
+def fp8_fp4_paged_mqa_logits(
+    q: tuple[Tensor, Tensor | None],
+    kv_cache: Tensor,
+    weights: Tensor,
+    context_lens: Tensor,
+    block_table: Tensor,
+    schedule_meta: Tensor | None,
+    max_context_len: int,
+    clean_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    indices: None = None,
+    *,
+    backend: Backend = None,
+) -> Tensor:
+    """`fp8_paged_mqa_logits`, under DeepGEMM's later name and keywords. `q` is `(values, None)`: FP4 is refused."""
+    values = _fp8_queries(q, logits_dtype)
+    _refuse_indices(indices)
+    batch = (context_lens, block_table, schedule_meta, max_context_len)
+    return fp8_paged_mqa_logits(values, kv_cache, weights, *batch, clean_logits, backend=backend)
+
+
+def get_num_sms() -> int:
+    """The current GPU's number of multiprocessors, or 1 without a GPU."""
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    return device_info(device).multiprocessors
+
+
+def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: int, indices: None = None) -> Tensor:
     """A schedule in DeepGEMM's shape, int32 `[num_sms + 1, 2]`, for callers that copy it into a buffer of their own.
 
     It holds zeros, because our kernel shares out the work by itself. Do not hand it to DeepGEMM.
@@ -106,14 +175,45 @@ def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: 
     check_tensor("context_lens", context_lens, INDICES)
     check_int("block_kv", block_kv, 1)
     check_int("num_sms", num_sms, 1)
+    _refuse_indices(indices)
     return context_lens.new_zeros((num_sms + 1, 2), dtype=torch.int32)
 
 
-def _flat_reference(q: Tensor, k: Tensor, k_s: Tensor, weights: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
+def _fp8_queries(q: tuple[Tensor, Tensor | None], logits_dtype: torch.dtype) -> Tensor:
+    if not isinstance(q, (tuple, list)) or len(q) != 2:
+        raise TypeError(f"q must be a pair of the FP8 queries and None, got {type(q).__name__}")
+    if q[1] is not None:
+        raise NotImplementedError("FP4 and MXFP8 queries are not supported: q[1], their block scales, must be None")
+    if logits_dtype != torch.float32:
+        raise NotImplementedError(f"logits_dtype must be torch.float32, got {logits_dtype}")
+    return q[0]
+
+
+def _refuse_indices(indices: object) -> None:
+    if indices is not None:
+        raise NotImplementedError("indices must be None: DeepGEMM's variable-length form for sm100 is not supported")
+
+
+def _first_columns(scores: Tensor, width: int) -> Tensor:
+    return scores if scores.shape[1] == width else scores[:, :width]
+
+
+def _with_padded_rows(scores: Tensor) -> Tensor:
+    width = scores.shape[1]
+    return _first_columns(torch.nn.functional.pad(scores, (0, -width % _WIDTH_MULTIPLE)), width)
+
+
+def _flat_reference(
+    q: Tensor, k: Tensor, k_s: Tensor, weights: Tensor, starts: Tensor, ends: Tensor, max_seqlen_k: int
+) -> Tensor:
     boundaries = torch.arange(2, device=q.device) * q.shape[0]
     page = boundaries[:1]
     scores = reference.fp8_index(q, weights, k[None], k_s[None], boundaries, page + k.shape[0], page[None])
-    return _within(scores, starts[:, None], ends)
+    scores, keys = _within(scores, starts[:, None], ends), k.shape[0]
+    if max_seqlen_k == 0:
+        return scores
+    key = starts.long().clamp(0, keys)[:, None] + torch.arange(max_seqlen_k, device=q.device)
+    return torch.nn.functional.pad(scores, (0, 1), value=-torch.inf).gather(1, key.clamp(max=keys))
 
 
 def _paged_reference(q: Tensor, cache: Tensor, weights: Tensor, lengths: Tensor, table: Tensor, width: int) -> Tensor:

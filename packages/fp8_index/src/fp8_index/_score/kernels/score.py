@@ -46,10 +46,10 @@ def _stream(
     end_row: tl.tensor,
     first_block: tl.tensor,
     end_block: tl.tensor,
-    score_rows: tl.tensor,
-    stored: tl.tensor,
+    destination: tl.tuple,
     CONFIG: tl.constexpr,
 ) -> None:
+    score_rows, skipped, stored = destination
     column = tl.arange(0, CONFIG.block_queries * CONFIG.block_heads)
     row, head = first_row + column // CONFIG.block_heads, column % CONFIG.block_heads
     lane, feature = tl.arange(0, CONFIG.block_keys), tl.arange(0, CONFIG.head_size)[None, :]
@@ -63,7 +63,10 @@ def _stream(
         weighted = tl.maximum(tl.dot(as_matmul_operand(k), q.T), 0.0, tl.PropagateNan.ALL) * weights[None, :]
         score = tl.where(in_pool[:, None], _sum_heads(weighted, CONFIG) * scale[:, None], float("-inf"))
         key = block * CONFIG.block_keys + lane[:, None]
-        tl.store(score_rows[None, :] + key, score, key < stored[None, :])
+        pointers, live = score_rows[None, :] + key, key < stored[None, :]
+        if CONFIG.relative:
+            live &= key >= skipped[None, :]
+        tl.store(pointers, score, live)
 
 
 @triton.jit(do_not_specialize=UNSPECIALIZED)
@@ -91,11 +94,23 @@ def score_kernel(
     causal: tl.tensor,
     compress_ratio: tl.tensor,
     fewest_steps: tl.tensor,
+    relative_width: tl.tensor | None,
     CONFIG: tl.constexpr,
 ) -> None:
     indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
     outputs, window = (scores, row_k_seqlens), (rows, earlier_rows, later_rows, unscored)
     sizes = (width, requests, pages, max_pages, causal, compress_ratio, fewest_steps)
     score_share(
-        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, CONFIG, _lanes, _stream
+        queries,
+        cache,
+        indices,
+        index_strides,
+        stride_table_request,
+        outputs,
+        window,
+        sizes,
+        relative_width,
+        CONFIG,
+        _lanes,
+        _stream,
     )

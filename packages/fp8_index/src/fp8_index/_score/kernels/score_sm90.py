@@ -109,9 +109,12 @@ def _finish(
     totals = _sum_heads(gl.maximum(dots, 0.0, tl.PropagateNan.ALL) * weights[None, :], CONFIG)
     scales = gl.convert_layout(scales, gl.SliceLayout(1, totals.type.layout))[:, None]
     in_pool = gl.convert_layout(in_pool, gl.SliceLayout(1, totals.type.layout))[:, None]
-    pointers, room = output
+    pointers, floor, room = output
     first_key = block * CONFIG.block_keys
-    gl.store(pointers + first_key, gl.where(in_pool, totals * scales, float("-inf")), first_key < room)
+    pointers, scores, live = pointers + first_key, gl.where(in_pool, totals * scales, float("-inf")), first_key < room
+    if CONFIG.relative:
+        live &= first_key >= floor
+    gl.store(pointers, scores, live)
 
 
 @gluon.jit
@@ -123,10 +126,10 @@ def _stream(
     end_row: gl.tensor,
     first_block: gl.tensor,
     end_block: gl.tensor,
-    score_rows: gl.tensor,
-    stored: gl.tensor,
+    destination: gl.tuple,
     CONFIG: gl.constexpr,
 ) -> None:
+    score_rows, skipped, stored = destination
     QUERIES: gl.constexpr = _query_layout(CONFIG.head_size)
     lane = gl.arange(0, CONFIG.block_keys, gl.SliceLayout(1, _key_layout(CONFIG.block_keys, CONFIG.head_size)))
     page, next_page = load_pages(table, first_block, lane, CONFIG), load_pages(table, first_block + 1, lane, CONFIG)
@@ -148,7 +151,9 @@ def _stream(
     SCORES: gl.constexpr = _sum_heads(dots, CONFIG).type.layout
     columns = gl.arange(0, CONFIG.block_keys, gl.SliceLayout(1, SCORES))[:, None]
     pointers = gl.convert_layout(score_rows, gl.SliceLayout(0, SCORES))[None, :] + columns
-    output = (pointers, gl.convert_layout(stored, gl.SliceLayout(0, SCORES))[None, :] - columns)
+    if CONFIG.relative:
+        skipped = gl.convert_layout(skipped, gl.SliceLayout(0, SCORES))[None, :] - columns
+    output = (pointers, skipped, gl.convert_layout(stored, gl.SliceLayout(0, SCORES))[None, :] - columns)
 
     # A block arrives while the one before it is finished. Bytes carried round the loop would be unpacked one by one.
     for index in range(first_block + 1, end_block):
@@ -185,11 +190,23 @@ def score_kernel_sm90(
     causal: gl.tensor,
     compress_ratio: gl.tensor,
     fewest_steps: gl.tensor,
+    relative_width: gl.tensor | None,
     CONFIG: gl.constexpr,
 ) -> None:
     indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
     outputs, window = (scores, row_k_seqlens), (rows, earlier_rows, later_rows, unscored)
     sizes = (width, requests, pages, max_pages, causal, compress_ratio, fewest_steps)
     score_share(
-        queries, cache, indices, index_strides, stride_table_request, outputs, window, sizes, CONFIG, _lanes, _stream
+        queries,
+        cache,
+        indices,
+        index_strides,
+        stride_table_request,
+        outputs,
+        window,
+        sizes,
+        relative_width,
+        CONFIG,
+        _lanes,
+        _stream,
     )

@@ -41,6 +41,7 @@ UNSPECIALIZED = [
     "causal",
     "compress_ratio",
     "fewest_steps",
+    "relative_width",
 ]
 
 
@@ -81,6 +82,7 @@ def score_share(
     outputs: tl.tuple,
     window: tl.tuple,
     sizes: tl.tuple,
+    relative_width: tl.tensor | None,
     CONFIG: tl.constexpr,
     lanes: tl.constexpr,
     stream: tl.constexpr,
@@ -88,10 +90,12 @@ def score_share(
     """What both scoring kernels do with their arguments.
 
     A tile whose rows see at most `unscored` keys is skipped. If `row_ends` is a tensor, it and `row_starts` give each
-    row's range of keys, in place of the causal rule.
+    row's range of keys, in place of the causal rule. With CONFIG.relative, a row of `scores` then has `relative_width`
+    columns, and both they and the row's count start at its first key.
 
     The kernels in `score.py` and `score_sm90.py` give the last two. `lanes(n)` counts to n. `stream` scores the
     rows from `first_row` against some blocks of keys, and writes the first `stored` columns of each of `score_rows`.
+    With CONFIG.relative it leaves out the first `skipped`, which lie in the row before.
     """
     cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends = indices
     scores, row_k_seqlens = outputs
@@ -125,6 +129,8 @@ def score_share(
             if row_ends.dtype.is_ptr():
                 seen = tl.minimum(load_count(row_ends, strides.row_ends, row, row < end_row), keys)
                 skipped = load_count(row_starts, strides.row_starts, row, row < end_row)
+                if CONFIG.relative:
+                    seen = skipped + tl.minimum(seen - skipped, relative_width)
                 most_seen = tl.max(seen, 0)
                 least_skipped = tl.min(tl.where(skipped < seen, skipped, most_seen), 0)
             else:
@@ -132,8 +138,11 @@ def score_share(
                 seen = _count_seen(causal_rule, request, keys, request_end - 1 - row)
                 after_tile = request_end - tl.minimum(first_row + BLOCK_QUERIES, end_row)
                 most_seen = _count_seen(causal_rule, request, keys, after_tile)
-                least_skipped = 0
-            tl.store(row_k_seqlens + row, seen, (row < end_row) & (step == 0))
+                skipped, least_skipped = 0, 0
+            if CONFIG.relative:
+                tl.store(row_k_seqlens + row, seen - skipped, (row < end_row) & (step == 0))
+            else:
+                tl.store(row_k_seqlens + row, seen, (row < end_row) & (step == 0))
             stored = tl.where(row < end_row, tl.minimum(seen, width), 0)
             steps = tl.minimum(tile_steps - step, steps_left)
             first_block = tl.maximum(step - SETUP_STEPS, least_skipped // BLOCK_KEYS)
@@ -143,8 +152,12 @@ def score_share(
             if (first_block < end_block) & (tl.minimum(most_seen, width) > unscored):
                 page_ids = block_offset + request.to(tl.int64) * stride_table_request
                 table = PageTable(page_ids, strides.block_offset, max_pages, pages, keys)
-                score_rows = scores + row.to(tl.int64) * width
-                stream(queries, cache, table, first_row, end_row, first_block, end_block, score_rows, stored, CONFIG)
+                if CONFIG.relative:
+                    score_rows = scores + (row.to(tl.int64) * relative_width - skipped)
+                else:
+                    score_rows = scores + row.to(tl.int64) * width
+                destination = (score_rows, skipped, stored)
+                stream(queries, cache, table, first_row, end_row, first_block, end_block, destination, CONFIG)
             steps_left -= steps
             step = 0
             tile += 1
