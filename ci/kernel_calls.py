@@ -54,6 +54,17 @@ def _other_key_layouts(package: Any) -> None:
     deep_gemm.fp8_mqa_logits(q, (cache[0], torch.empty(16)), weights, counts, counts, max_seqlen_k=8)
 
 
+def _preparation(package: Any, cache: Tensor, scales: Tensor, slots: Tensor) -> None:
+    """Both pairings, a number of pairs that is no power of two, and both forms of the attention's cache."""
+    x, latent = _leaf(2, 64, cache.shape[2]), _leaf(2, 576)
+    for pairs, options in ((32, {"hadamard": True}), (32, {"interleaved": True}), (24, {})):
+        angles = torch.empty(2, 2, pairs)
+        package.prepare_queries(x, torch.empty(2, 64), *angles, **options)
+        package.prepare_keys(x[:, 0], x[0, 0], x[0, 1], *angles, cache, scales, slots, **options)
+    for latents in (torch.empty(8, 64, 656, dtype=torch.uint8), torch.empty(8, 576, dtype=torch.bfloat16)):
+        package.write_latent_cache(latent[:, :512], latent[:, 512:], latents, slots)
+
+
 def _fp8_index(package: Any, every_row: bool) -> None:
     shapes = itertools.product((1, 2, 4, 64), (64, 128), (128, 256)) if every_row else [(1, 64, 128), (64, 64, 128)]
     for queries, heads, size in shapes:
@@ -65,6 +76,8 @@ def _fp8_index(package: Any, every_row: bool) -> None:
         _other_key_layouts(package)
     package.quantize(torch.empty(4, 64, size))
     package.write_cache(torch.empty(2, size), cache, scales, lengths)
+    _preparation(package, cache, scales, lengths)
+    package.fp8_index_topk(q, torch.empty(q.shape[:2]), cache, scales, lengths, lengths[:1], table, 64, as_slots=True)
     selections = [(width, 64) for width in (1024, 4096, 8192, 16384, 32768, 1 << 20)] + [(1 << 20, 1 << 14)]
     for width, k in selections if every_row else [(4096, 64)]:
         package.topk(torch.empty(2, width), k)

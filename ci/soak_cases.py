@@ -156,7 +156,7 @@ def _padded_decode() -> Call:
     return partial(padded_attention, q[:, :1], k, v, _right_padding(16, 2048))
 
 
-def _scores(requests: int, queries: int, keys: int) -> Call:
+def _scores(requests: int, queries: int, keys: int, function: Callable[..., Any] = fp8_index.fp8_index) -> Call:
     rows, pages = requests * queries, requests * keys // 64
     tensors = (
         *(torch.randn(rows, 64, 128).to(_FP8), torch.randn(rows, 64)),
@@ -164,7 +164,7 @@ def _scores(requests: int, queries: int, keys: int) -> Call:
         *(torch.arange(requests + 1) * queries, torch.randint(keys // 2, keys + 1, (requests,))),
         torch.randperm(pages).view(requests, -1),
     )
-    return partial(fp8_index.fp8_index, *tensors, max_q_seqlen=queries, causal=True)
+    return partial(function, *tensors, max_q_seqlen=queries, causal=True)
 
 
 def _topk(rows: int, width: int, k: int) -> Call:
@@ -179,6 +179,19 @@ def _quantizers() -> Call:
     def call() -> Any:
         fp8_index.write_cache(keys, *cache, slots)
         return cache, fp8_index.quantize(keys.view(64, -1))
+
+    return call
+
+
+def _preparation() -> Call:
+    q, weights, slots = torch.randn(512, 64, 128, dtype=_BF16), torch.randn(512, 64), torch.randperm(512)
+    angles, norm, latent = torch.randn(2, 512, 32), torch.randn(2, 128), torch.randn(512, 576, dtype=_BF16)
+    cache, latents = (torch.empty(8, 64, 128, dtype=_FP8), torch.empty(8, 64)), torch.empty(512, 656, dtype=torch.uint8)
+
+    def call() -> Any:
+        fp8_index.prepare_keys(q[:, 0], norm[0], norm[1], angles[0], angles[1], *cache, slots, hadamard=True)
+        fp8_index.write_latent_cache(latent[:, :512], latent[:, 512:], latents, slots)
+        return cache, latents, fp8_index.prepare_queries(q, weights, angles[0], angles[1], hadamard=True)
 
     return call
 
@@ -236,6 +249,8 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "top-k in two rounds": partial(_topk, 8, 131072, 2048),
         "top-k, streamed": partial(_topk, 8, 40000, 16384),
         "quantize and write_cache": _quantizers,
+        "top-k as slots": partial(_scores, 64, 2, 1024, partial(fp8_index.fp8_index_topk, k=256, as_slots=True)),
+        "prepare_queries, prepare_keys and write_latent_cache": _preparation,
     },
     "fused_softmax": {
         "rows of 129": partial(_softmax, 64, 129, 129),

@@ -11,7 +11,8 @@ import numpy, pytest, torch, triton
 from torch.utils._pytree import tree_leaves
 
 from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn, pruned_share
-from fp8_index import fp8_index, fp8_index_topk, quantize, topk, write_cache
+from fp8_index import fp8_index, fp8_index_topk, prepare_keys, prepare_queries, quantize, topk, write_cache
+from fp8_index import write_latent_cache
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits
 from fused_softmax import fused_softmax, pair_bias_attention
 from kernel_shared import assert_close
@@ -83,6 +84,9 @@ assert_refused("FP8", fp8_mqa_logits, q, (keys[0], scales[0]), weights, page[0],
 assert_refused("FP8", fp8_paged_mqa_logits, q[None], packed, weights, length, page, None, 16)
 assert_refused("FP8", quantize, x)
 assert_refused("FP8", write_cache, torch.ones(1, 32), keys, scales, page[0])
+assert_refused("FP8", prepare_queries, q.float(), weights, *torch.ones(2, 1, 8))
+assert_refused("FP8", prepare_keys, torch.ones(1, 32), *torch.ones(2, 32), *torch.ones(2, 1, 8), keys, scales, page[0])
+assert_refused("FP8", write_latent_cache, torch.ones(1, 512), torch.ones(1, 64), torch.zeros(1, 656).byte(), page[0])
 
 if not (triton.__version__.startswith("3.6.") and numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0"):
     for call, other in ROTATIONS + WITH_LOOPS:

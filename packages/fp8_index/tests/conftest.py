@@ -52,3 +52,35 @@ def assert_matches_reference(device):
         return scores, counts
 
     return check
+
+
+@pytest.fixture
+def transformed():
+    def transform(x, cos, sin, interleaved=False, hadamard=False):
+        """In float64, by complex products and an explicit matrix."""
+        x, pairs, size = x.to(torch.float64, copy=True), cos.shape[1], x.shape[-1]
+        turn = torch.complex(cos.double(), sin.double()).view(len(x), *[1] * (x.ndim - 2), pairs)
+        real = slice(0, 2 * pairs, 2) if interleaved else slice(pairs)
+        imaginary = slice(1, 2 * pairs, 2) if interleaved else slice(pairs, 2 * pairs)
+        product = torch.complex(x[..., real], x[..., imaginary]) * turn
+        x[..., real], x[..., imaginary] = product.real, product.imag
+        if not hadamard:
+            return x
+        return x @ x.new_tensor([[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]) / size**0.5
+
+    return transform
+
+
+@pytest.fixture
+def assert_quantizes():
+    def check(values, scales, exact, ue8m0=False):
+        """The scales are those of `exact`, and each value is its nearest in e4m3, but for float32's rounding."""
+        slack, scales = 2.0**-18, scales.double()
+        excess = scales / (exact.abs().amax(-1).clamp(min=1e-4) / 448)
+        assert ((excess > 1 - slack) & (excess < (2 if ue8m0 else 1) + slack)).all()
+        assert not ue8m0 or (scales.frexp().mantissa == 0.5).all()
+        wanted = exact / scales[..., None]
+        half_step = wanted.abs().clamp(min=2.0**-6).log2().floor().exp2() / 16
+        assert ((values.double() - wanted).abs() <= half_step + 448 * slack).all()
+
+    return check

@@ -53,6 +53,51 @@ def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, 
     assert_same_bits(select(skip_short_rows=True), expected)
 
 
+def looked_up(keys, requests, table, page_size=16):
+    pages = table.tolist()
+    return [
+        [-1 if key < 0 else pages[request][key // page_size] * page_size + key % page_size for key in row]
+        for row, request in zip(keys.tolist(), requests, strict=True)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("boundaries", "requests"),
+    [
+        ([0, 3, 4, 10], [0] * 3 + [1] + [2] * 6),
+        ([0, 0, 4, 2**40], [1] * 4 + [2] * 6),
+        ([1, 8, 2, 9], [0] * 8 + [2] * 2),
+    ],
+)
+def test_as_slots(device, make_batch, backend, boundaries, requests):
+    batch = make_batch() | {"cu_seqlen_q": torch.tensor(boundaries, device=device)}
+    slots = fp8_index_topk(**batch, k=20, workspace_bytes=6 * 80 * 4, as_slots=True, backend=backend)
+    assert slots.dtype == torch.int32
+    assert slots.tolist() == looked_up(in_two_steps(batch, 20, backend), requests, batch["block_offset"])
+
+
+def test_as_slots_with_many_requests_and_many_keys(make_batch):
+    batch = make_batch([1] + [0] * 598 + [1], [20] * 600)
+    slots = fp8_index_topk(**batch, k=1030, as_slots=True, skip_short_rows=True, backend="triton")
+    assert slots.tolist() == looked_up(torch.tensor([[*range(20)] + [-1] * 1010] * 2), [0, 599], batch["block_offset"])
+
+
+def test_a_skipped_row_gets_no_slot_outside_the_pool(make_batch, backend):
+    batch = make_batch((1,), (64,))
+    first = batch["block_offset"][0, 0].item() * 16
+    batch["block_offset"] = batch["block_offset"][:, :3]
+    batch["block_offset"][0, 1:] = torch.tensor([2**32, -1])
+    slots = fp8_index_topk(**batch, k=64, max_k_seqlen=64, skip_short_rows=True, as_slots=True, backend=backend)
+    assert slots.tolist() == [[*range(first, first + 16)] + [-1] * 48]
+
+
+def test_slots_that_int32_cannot_hold_are_refused(make_batch, backend):
+    batch = make_batch()
+    batch |= {name: batch[name][:1].expand(2**27 + 1, *batch[name].shape[1:]) for name in ("k_cache", "k_s_cache")}
+    with pytest.raises(ValueError, match="k_cache must have at most 2147483648 slots for as_slots"):
+        fp8_index_topk(**batch, k=4, as_slots=True, backend=backend)
+
+
 @pytest.mark.parametrize("rows_at_once", [1, 4])
 def test_windows_share_their_scratch_memory(make_batch, monkeypatch, launched, rows_at_once):
     monkeypatch.setattr(tuning, "select_first_round", lambda *_: tuning.TINY)
@@ -83,7 +128,8 @@ def test_skipped_rows_get_no_scores(make_batch, monkeypatch):
 
 @pytest.mark.parametrize(("q_lens", "k_lens", "k"), [((), (), 4), ((1, 2), (0, 0), 4), ((1, 2), (5, 9), 0)])
 def test_no_work(make_batch, backend, q_lens, k_lens, k):
-    assert fp8_index_topk(**make_batch(q_lens, k_lens), k=k, backend=backend).tolist() == [[-1] * k] * sum(q_lens)
+    select = partial(fp8_index_topk, **make_batch(q_lens, k_lens), k=k, backend=backend)
+    assert select().tolist() == select(as_slots=True).tolist() == [[-1] * k] * sum(q_lens)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +139,7 @@ def test_no_work(make_batch, backend, q_lens, k_lens, k):
         ({"workspace_bytes": 319}, ValueError, "workspace_bytes must be at least 320, .* got 319"),
         ({"workspace_bytes": 1e9}, TypeError, "workspace_bytes must be an int, got float"),
         ({"skip_short_rows": 1}, TypeError, "skip_short_rows must be a bool, got int"),
+        ({"as_slots": 1}, TypeError, "as_slots must be a bool, got int"),
         ({"compress_ratio": 2}, ValueError, "compress_ratio must be 1 without raw_k_seqlens"),
     ],
 )

@@ -3,7 +3,18 @@
 import pytest
 import torch
 
-from fp8_index import fp8_index, fp8_index_topk, quantize, reference, split_packed_cache, topk, write_cache
+from fp8_index import (
+    fp8_index,
+    fp8_index_topk,
+    prepare_keys,
+    prepare_queries,
+    quantize,
+    reference,
+    split_packed_cache,
+    topk,
+    write_cache,
+    write_latent_cache,
+)
 from fp8_index.integrations.deep_gemm import fp8_mqa_logits, fp8_paged_mqa_logits
 from kernel_shared.repeated_calls import assert_every_parameter_counts
 from kernel_shared.testing import assert_same_bits, recorded_preparations
@@ -57,7 +68,7 @@ def test_fp8_index():
 def test_fp8_index_topk():
     arguments, changes = scoring()
     arguments["k_s_cache"][2, 0] = torch.nan  # Only a row that is not scored can choose this key.
-    changes |= {"k": 11, "workspace_bytes": 32 * 4, "skip_short_rows": True}
+    changes |= {"k": 11, "workspace_bytes": 32 * 4, "skip_short_rows": True, "as_slots": True}
     assert_scoring_parameters_count(fp8_index_topk, arguments | {"k": 12}, changes, ("max_q_seqlen", "workspace_bytes"))
 
 
@@ -107,6 +118,39 @@ def test_write_cache(packed):
     arguments = operands() | {"slot_mapping": torch.tensor([3, 40])}
     changes = operands() | {"slot_mapping": torch.tensor([17, -1]), "ue8m0": True}
     assert_every_parameter_counts(write_cache, arguments, changes, no_effect=("k_s_cache",) if packed else ())
+
+
+def test_write_latent_cache():
+    def operands():
+        return {"latent": torch.randn(2, 16), "k_rope": torch.randn(2, 8), "cache": torch.randn(4, 16, 24)}
+
+    arguments, changes = ({**operands(), "slot_mapping": torch.tensor(slots)} for slots in ([3, 40], [17, -1]))
+    assert_every_parameter_counts(write_latent_cache, arguments, changes)
+
+
+TRANSFORMS = {"interleaved": True, "hadamard": True, "ue8m0": True}
+
+
+def test_prepare_queries():
+    def operands():
+        return {
+            "q": torch.randn(2, 4, 32),
+            "weights": torch.randn(2, 4),
+            "cos": torch.randn(2, 8),
+            "sin": torch.randn(2, 8),
+        }
+
+    assert_every_parameter_counts(prepare_queries, operands(), operands() | TRANSFORMS)
+
+
+def test_prepare_keys():
+    def operands(slots):
+        k_cache, k_s_cache = split_packed_cache(packed_cache())
+        shapes = {"k": (2, 32), "norm_weight": (32,), "norm_bias": (32,), "cos": (2, 8), "sin": (2, 8)}
+        cache = {"k_cache": k_cache, "k_s_cache": k_s_cache, "slot_mapping": torch.tensor(slots)}
+        return {name: torch.randn(shape) for name, shape in shapes.items()} | cache
+
+    assert_every_parameter_counts(prepare_keys, operands([3, 40]), operands([17, -1]) | TRANSFORMS | {"eps": 1})
 
 
 def test_an_out_that_overlaps_does_not_repeat_a_call_in_place():

@@ -2,7 +2,19 @@
 
 from . import reference
 from .api import fp8_index
-from .api_cache import quantize, split_packed_cache, write_cache
+from .api_cache import quantize, split_packed_cache, write_cache, write_latent_cache
+from .api_prepare import prepare_keys, prepare_queries
 from .api_topk import fp8_index_topk, topk
 
-__all__ = ["fp8_index", "fp8_index_topk", "quantize", "reference", "split_packed_cache", "topk", "write_cache"]
+__all__ = [
+    "fp8_index",
+    "fp8_index_topk",
+    "prepare_keys",
+    "prepare_queries",
+    "quantize",
+    "reference",
+    "split_packed_cache",
+    "topk",
+    "write_cache",
+    "write_latent_cache",
+]

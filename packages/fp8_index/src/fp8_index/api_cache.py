@@ -1,9 +1,11 @@
-"""The public functions that quantise queries and keys, and keep the cache."""
+"""The public functions that quantise queries and keys, and keep the caches."""
 
+import torch
 from torch import Tensor
 
 from . import reference
 from ._cache import checks, ops, packed
+from ._common.arguments import KERNEL_FLOATS, check_tensor
 from ._common.dispatch import Backend, uses_triton
 from ._common.launch_cache import find_call
 
@@ -28,7 +30,7 @@ def quantize(x: Tensor, *, ue8m0: bool = False, backend: Backend = None) -> tupl
         checks.check_quantize(x, ue8m0)
         if not uses_triton(backend, x.device):
             return reference.quantize(x, ue8m0=ue8m0)
-        checks.check_kernel_limits("x", x)
+        checks.check_kernel_limits(x=x)
         call = ops.QUANTIZE.prepare(key, tensors, options)
     return call(x)
 
@@ -61,9 +63,39 @@ def write_cache(
         if not uses_triton(backend, k.device):
             reference.write_cache(*tensors, ue8m0=ue8m0)
             return
-        checks.check_kernel_limits("k", k)
-        checks.check_not_functionalized()
+        checks.check_kernel_limits(k=k)
+        checks.check_not_functionalized("write_cache")
         call = ops.WRITE_CACHE.prepare(key, tensors, options)
+    call(*tensors)
+
+
+def write_latent_cache(
+    latent: Tensor, k_rope: Tensor, cache: Tensor, slot_mapping: Tensor, *, backend: Backend = None
+) -> None:
+    """Store tokens in the cache that `sparse_attention` reads, in one launch.
+
+    Args:
+        latent: `[T, C]`, already normalised. It and `k_rope` are float16, bfloat16 or float32, with at most 16384
+            features. Every tensor may have any strides.
+        k_rope: `[T, R]`, already rotated. R may be 0.
+        cache: `[N, W]`, `[pages, P, W]` or `[pages, P, 1, W]`. In one of those float types, W is C + R. In uint8 it is
+            the engines' FP8 cache, with C = 512, R = 64 and W = 656: the latent as `quantize` gives each 128 of its
+            features, the four float32 scales, and then `k_rope` in bfloat16.
+        slot_mapping: `[T]` in int32 or int64: each token's row of the cache. A slot that is negative or beyond the
+            pool is skipped. A slot that is named twice ends up with any mix of its tokens.
+        backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
+    """
+    tensors, options = (latent, k_rope, cache, slot_mapping), ops.LatentOptions(backend)
+    key, call = find_call(write_latent_cache, tensors, options)
+    if call is None:
+        checks.check_write_latent_cache(*tensors)
+        if not uses_triton(backend, latent.device):
+            reference.write_latent_cache(*tensors)
+            return
+        checks.check_kernel_limits(latent=latent, k_rope=k_rope)
+        check_tensor("cache", cache, (*KERNEL_FLOATS, torch.uint8))
+        checks.check_not_functionalized("write_latent_cache")
+        call = ops.WRITE_LATENT_CACHE.prepare(key, tensors, options)
     call(*tensors)
 
 

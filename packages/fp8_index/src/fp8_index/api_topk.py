@@ -58,6 +58,7 @@ def fp8_index_topk(
     compress_ratio: int = 1,
     workspace_bytes: int = 512 << 20,
     skip_short_rows: bool = False,
+    as_slots: bool = False,
     backend: Backend = None,
 ) -> Tensor:
     """`topk` of `fp8_index`, in bounded memory. See those two for the other arguments; here `causal` defaults to true.
@@ -68,13 +69,15 @@ def fp8_index_topk(
             results, so a tight `max_k_seqlen` means fewer windows.
         skip_short_rows: Whether a row that sees at most k keys takes them all without being scored. That saves its
             time. It changes the result only where such a row would score NaN or `-inf`, as with a bad page id.
+        as_slots: Whether to give each key as its row of the pool, `page * P + place`, which is what `sparse_attention`
+            takes. That costs one more launch. A key of a skipped row whose page is not in the pool becomes -1.
 
     Returns:
-        Each row's keys, counted within its request and padded with -1: int32 `[M, k]`.
+        Each row's keys, counted within its request or as slots, and padded with -1: int32 `[M, k]`.
     """
     tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens)
     options = ops.ScoreAndSelectOptions(
-        k, max_q_seqlen, max_k_seqlen, causal, compress_ratio, workspace_bytes, skip_short_rows, backend
+        k, max_q_seqlen, max_k_seqlen, causal, compress_ratio, workspace_bytes, skip_short_rows, as_slots, backend
     )
     key, call = find_call(fp8_index_topk, tensors, options)
     if call is None:
@@ -90,6 +93,7 @@ def fp8_index_topk(
                 compress_ratio=compress_ratio,
                 workspace_bytes=workspace_bytes,
                 skip_short_rows=skip_short_rows,
+                as_slots=as_slots,
             )
         width = score_checks.score_width(max_k_seqlen, k_cache, block_offset)
         score_checks.check_kernel_limits(q, q_s, k_cache.shape[1], "max_k_seqlen", width)

@@ -7,13 +7,26 @@ import torch
 from torch import Tensor
 
 from ._cache import packed
-from ._cache.checks import check_quantize, check_write_cache
+from ._cache.checks import check_quantize, check_write_cache, check_write_latent_cache
+from ._cache.latent import FP8_GROUP_SIZE, as_pages
+from ._prepare.checks import check_keys, check_queries
+from ._prepare.ops import KeyOptions, QueryOptions
+from ._prepare.rotation import rotate
 from ._score.checks import check_scoring, score_width
 from ._score.ops import Options
 from ._topk.checks import check_score_and_select, check_topk, check_workspace
 from ._topk.ops import ScoreAndSelectOptions
 
-__all__ = ["fp8_index", "fp8_index_topk", "quantize", "topk", "write_cache"]
+__all__ = [
+    "fp8_index",
+    "fp8_index_topk",
+    "prepare_keys",
+    "prepare_queries",
+    "quantize",
+    "topk",
+    "write_cache",
+    "write_latent_cache",
+]
 
 _ELEMENTS_AT_ONCE = 1 << 26
 
@@ -114,11 +127,14 @@ def fp8_index_topk(
     compress_ratio: int = 1,
     workspace_bytes: int = 512 << 20,
     skip_short_rows: bool = False,
+    as_slots: bool = False,
 ) -> Tensor:
     """See `fp8_index_topk` in the package. Here `workspace_bytes` bounds the scores, but not their sorting."""
     check_score_and_select(
         (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens),
-        ScoreAndSelectOptions(k, max_q_seqlen, max_k_seqlen, causal, compress_ratio, workspace_bytes, skip_short_rows),
+        ScoreAndSelectOptions(
+            k, max_q_seqlen, max_k_seqlen, causal, compress_ratio, workspace_bytes, skip_short_rows, as_slots
+        ),
     )
     rows, width = q.shape[0], score_width(max_k_seqlen, k_cache, block_offset)
     row_bytes = max(width * _score_dtype(q, q_s).itemsize, 1)
@@ -134,8 +150,8 @@ def fp8_index_topk(
         )
     if skip_short_rows:
         column = torch.arange(k, dtype=torch.int32, device=q.device)
-        return out.where(seen[:, None] > k, column.where(column < seen[:, None], -1))
-    return out
+        out = out.where(seen[:, None] > k, column.where(column < seen[:, None], -1))
+    return _as_slots(out, request, block_offset, k_cache) if as_slots else out
 
 
 def quantize(x: Tensor, *, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
@@ -157,17 +173,91 @@ def write_cache(
     """See `write_cache` in the package."""
     k_cache, k_s_cache = packed.keys_and_scales(k_cache, k_s_cache)
     check_write_cache(k, k_cache, k_s_cache, slot_mapping, ue8m0)
-    if k.shape[0] == 0 or k_s_cache.numel() == 0:
-        return
     values, scales = quantize(k, ue8m0=ue8m0)
-    # Dropping the skipped keys would need a sync. Instead each repeats a real write, or else rewrites slot 0 as it is.
-    in_pool = (slot_mapping >= 0) & (slot_mapping < k_s_cache.numel())
-    token = torch.arange(k.shape[0], device=k.device).where(in_pool, in_pool.int().argmax())
-    slot, any_write = slot_mapping[token].where(in_pool[token], 0), in_pool.any()
-    page, place = slot // k_cache.shape[1], slot % k_cache.shape[1]
-    key_bytes = k_cache.view(torch.uint8)
-    key_bytes[page, place] = values.view(torch.uint8)[token].where(any_write, key_bytes[0, 0])
-    k_s_cache[page, place] = scales[token].where(any_write, k_s_cache[0, 0])
+    _write_slots(k_cache.view(torch.uint8), values.view(torch.uint8), slot_mapping)
+    _write_slots(k_s_cache, scales, slot_mapping)
+
+
+def write_latent_cache(latent: Tensor, k_rope: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
+    """See `write_latent_cache` in the package."""
+    check_write_latent_cache(latent, k_rope, cache, slot_mapping)
+    if cache.dtype == torch.uint8:
+        values, scales = quantize(latent.unflatten(1, (-1, FP8_GROUP_SIZE)))
+        parts = [x.contiguous().view(torch.uint8) for x in (values.flatten(1), scales, k_rope.detach().bfloat16())]
+    else:
+        parts = [x.detach().to(cache.dtype) for x in (latent, k_rope)]
+    _write_slots(as_pages(cache), torch.cat(parts, 1), slot_mapping)
+
+
+def prepare_queries(
+    q: Tensor,
+    weights: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    hadamard: bool = False,
+    ue8m0: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """See `prepare_queries` in the package. A float64 q is transformed in float64."""
+    check_queries((q, weights, cos, sin), QueryOptions(interleaved, hadamard, ue8m0))
+    q = q.to(torch.promote_types(q.dtype, torch.float32))
+    values, scales = quantize(_transform(q, cos[:, None], sin[:, None], interleaved, hadamard), ue8m0=ue8m0)
+    return values, weights.detach().float() * scales
+
+
+def prepare_keys(
+    k: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    k_cache: Tensor,
+    k_s_cache: Tensor | None,
+    slot_mapping: Tensor,
+    *,
+    eps: float = 1e-6,
+    interleaved: bool = False,
+    hadamard: bool = False,
+    ue8m0: bool = False,
+) -> None:
+    """See `prepare_keys` in the package. A float64 k is normalised and transformed in float64."""
+    cache = (k_cache, k_s_cache, slot_mapping)
+    check_keys((k, norm_weight, norm_bias, cos, sin, *cache), KeyOptions(eps, interleaved, hadamard, ue8m0))
+    dtype = torch.promote_types(k.dtype, torch.float32)
+    k = torch.nn.functional.layer_norm(k.to(dtype), k.shape[1:], norm_weight.to(dtype), norm_bias.to(dtype), eps)
+    write_cache(_transform(k, cos, sin, interleaved, hadamard), *cache, ue8m0=ue8m0)
+
+
+def _transform(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, hadamard: bool) -> Tensor:
+    x, size = rotate(x, cos.to(x.dtype), sin.to(x.dtype), interleaved), x.shape[-1]
+    distance = 1
+    while hadamard and distance < size:
+        first, second = x.unflatten(-1, (size // (2 * distance), 2, distance)).unbind(-2)
+        x = torch.stack((first + second, first - second), -2).flatten(-3)
+        distance *= 2
+    return x * size**-0.5 if hadamard else x
+
+
+def _write_slots(pages: Tensor, rows: Tensor, slot_mapping: Tensor) -> None:
+    slots = pages.shape[0] * pages.shape[1]
+    if rows.shape[0] == 0 or slots == 0:
+        return
+    # Dropping the skipped rows would need a sync. Instead each repeats a real write, or else rewrites slot 0 as it is.
+    in_pool = (slot_mapping >= 0) & (slot_mapping < slots)
+    token = torch.arange(rows.shape[0], device=rows.device).where(in_pool, in_pool.int().argmax())
+    slot = slot_mapping[token].where(in_pool[token], 0)
+    pages[slot // pages.shape[1], slot % pages.shape[1]] = rows[token].where(in_pool.any(), pages[0, 0])
+
+
+def _as_slots(keys: Tensor, request: Tensor, block_offset: Tensor, k_cache: Tensor) -> Tensor:
+    pages, page_size, _ = k_cache.shape
+    if block_offset.numel() == 0 or page_size == 0:
+        return torch.full_like(keys, -1)
+    entry, max_pages = keys // page_size, block_offset.shape[1]
+    page = block_offset[request[:, None], entry.clamp(0, max_pages - 1)].long()
+    found = (keys >= 0) & (entry < max_pages) & (page >= 0) & (page < pages)
+    return (page * page_size + keys % page_size).where(found, -1).int()
 
 
 def _score_dtype(q: Tensor, q_s: Tensor) -> torch.dtype:

@@ -6,6 +6,7 @@ from torch import Tensor
 from .._common.arguments import FLOATS, INDICES, KERNEL_FLOATS, check_flag, check_int, check_shape, check_tensor
 from .._common.internals import in_functionalize
 from .._common.overlap import repeats_elements
+from .latent import FP8_LATENT_SIZE, FP8_ROPE_SIZE, FP8_ROW_BYTES
 
 # A row is quantised in registers.
 _LONGEST_ROW = 16384
@@ -34,17 +35,43 @@ def check_write_cache(k: Tensor, k_cache: Tensor, k_s_cache: Tensor, slot_mappin
     check_flag("ue8m0", ue8m0)
 
 
-def check_kernel_limits(name: str, x: Tensor) -> None:
-    check_tensor(name, x, KERNEL_FLOATS)
-    if x.shape[-1] > _LONGEST_ROW:
-        raise ValueError(f"{name} must have a last axis of at most {_LONGEST_ROW}, got {x.shape[-1]}")
+def check_write_latent_cache(latent: Tensor, k_rope: Tensor, cache: Tensor, slot_mapping: Tensor) -> None:
+    check_tensor("latent", latent, FLOATS)
+    check_shape("latent", latent, "T, C", (None, None))
+    tokens, latent_size = latent.shape
+    check_int("the last axis of latent", latent_size, 1)
+    check_tensor("k_rope", k_rope, FLOATS, latent.device)
+    check_shape("k_rope", k_rope, "T, R", (tokens, None))
+    check_tensor("cache", cache, (*FLOATS, torch.uint8), latent.device)
+    width = latent_size + k_rope.shape[1]
+    if cache.dtype == torch.uint8:
+        if (latent_size, k_rope.shape[1]) != (FP8_LATENT_SIZE, FP8_ROPE_SIZE):
+            raise ValueError(
+                f"latent and k_rope must have {FP8_LATENT_SIZE} and {FP8_ROPE_SIZE} features for a uint8 cache, "
+                f"got {latent_size} and {k_rope.shape[1]}"
+            )
+        width = FP8_ROW_BYTES
+    if not 2 <= cache.ndim <= 4 or cache.shape[-1] != width or (cache.ndim == 4 and cache.shape[2] != 1):
+        raise ValueError(
+            f"cache must have shape [N, W], [pages, P, W] or [pages, P, 1, W] with W = {width}, got {list(cache.shape)}"
+        )
+    check_writable("cache", cache)
+    check_tensor("slot_mapping", slot_mapping, INDICES, latent.device)
+    check_shape("slot_mapping", slot_mapping, "T", (tokens,))
 
 
-def check_not_functionalized() -> None:
+def check_kernel_limits(**floats: Tensor) -> None:
+    for name, x in floats.items():
+        check_tensor(name, x, KERNEL_FLOATS)
+        if x.shape[-1] > _LONGEST_ROW:
+            raise ValueError(f"{name} must have a last axis of at most {_LONGEST_ROW}, got {x.shape[-1]}")
+
+
+def check_not_functionalized(function: str) -> None:
     """Unlike the compiler, this transform cannot rewrite a custom operator that writes to an argument."""
     if in_functionalize():
         raise NotImplementedError(
-            "the kernels of write_cache do not support torch.func.functionalize; pass backend='reference'"
+            f"the kernels of {function} do not support torch.func.functionalize; pass backend='reference'"
         )
 
 

@@ -10,10 +10,12 @@ from .._common.internals import storage_id
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div, next_power_of_two
+from . import latent as layout
 from . import packed
 from .kernels.quantize import quantize_kernel
 from .kernels.write_cache import write_cache_kernel
-from .ops import Options
+from .kernels.write_latent_cache import write_latent_cache_kernel
+from .ops import LatentOptions, Options
 
 _ELEMENTS_PER_PROGRAM = 2048
 
@@ -28,7 +30,7 @@ def quantize(recorder: Recorder, x: Tensor, values: Tensor, scales: Tensor, opti
     recorder.launch(
         quantize_kernel,
         ceil_div(rows, tile["BLOCK_ROWS"]),
-        *(x, x.stride(), _storable(recorder.device, values), scales, rows, x.shape[1], x.shape[2], int(options.ue8m0)),
+        *(x, x.stride(), storable(recorder.device, values), scales, rows, x.shape[1], x.shape[2], int(options.ue8m0)),
         **tile,
     )
 
@@ -46,10 +48,36 @@ def write_cache(
     recorder.launch(
         write_cache_kernel,
         ceil_div(tokens, tile["BLOCK_ROWS"]),
-        *(k, k.stride(), _storable(recorder.device, keys), keys.stride(), scales, scales.stride()),
+        *(k, k.stride(), storable(recorder.device, keys), keys.stride(), scales, scales.stride()),
         *(slot_mapping, slot_mapping.stride(0), tokens, slots, int(options.ue8m0)),
         PAGE_SIZE=keys.shape[1],
         **tile,
+    )
+
+
+def write_latent_cache(
+    recorder: Recorder, latent: Tensor, k_rope: Tensor, cache: Tensor, slot_mapping: Tensor, _: LatentOptions
+) -> None:
+    rounded_to = torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
+    check_interpreter("write_latent_cache", rounded_to, has_loops=False)
+    recorder.mark_written(cache)
+    pages = layout.as_pages(cache)
+    (tokens, latent_size), rope_size, slots = latent.shape, k_rope.shape[1], pages.shape[0] * pages.shape[1]
+    if tokens == 0 or slots == 0:
+        return
+    recorder.launch(
+        write_latent_cache_kernel,
+        tokens,
+        *(latent, latent.stride(), k_rope, k_rope.stride(), pages, pages.stride()),
+        *(slot_mapping, slot_mapping.stride(0), slots),
+        PAGE_SIZE=pages.shape[1],
+        LATENT_SIZE=latent_size,
+        ROPE_SIZE=rope_size,
+        GROUP_SIZE=layout.FP8_GROUP_SIZE,
+        BLOCK_LATENT=next_power_of_two(latent_size),
+        BLOCK_ROPE=next_power_of_two(rope_size),
+        num_warps=1 if latent_size + rope_size <= _ELEMENTS_PER_PROGRAM else 16,
+        enable_fp_fusion=False,
     )
 
 
@@ -70,7 +98,7 @@ def _tile(size: int) -> dict[str, Any]:
     }
 
 
-def _storable(device: DeviceInfo, values: Tensor) -> Tensor:
+def storable(device: DeviceInfo, values: Tensor) -> Tensor:
     # On sm89, Triton converts by way of float16, and so rounds twice.
     converts_exactly = device.has_fp8 and (device.vendor, device.capability) != ("nvidia", (8, 9))
     return values if converts_exactly else values.view(torch.uint8)

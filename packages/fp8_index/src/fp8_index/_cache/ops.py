@@ -1,6 +1,6 @@
 """The quantisers' operators."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,16 +15,36 @@ class Options(NamedTuple):
     backend: Backend = None
 
 
+class LatentOptions(NamedTuple):
+    backend: Backend = None
+
+
 def _values_and_scales(x: Tensor, _: Options) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape, dtype=torch.float8_e4m3fn), x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
-def _write_with_gradient(k: Tensor, k_cache: Tensor, k_s_cache: Tensor | None, slots: Tensor, options: Options) -> None:
-    """A cache that is a parameter is written as in an eager call. `torch.func` is sure to ask for the gradient."""
-    if in_torch_func():
-        raise NotImplementedError("the kernels of write_cache have no gradient; pass backend='reference'")
-    with torch.no_grad():
-        WRITE_CACHE.op(k, k_cache, k_s_cache, slots, options.ue8m0)
+def writer(schema: str, *, options: Any, launcher: str, constants: tuple[str, ...]) -> Operator:
+    """An operator that stores its `constants` in a cache. Its schema lists the tensors, then the options in order."""
+    function = schema.partition("(")[0]
+
+    def with_gradient(*arguments: Any) -> None:
+        """A cache that is a parameter is written as in an eager call. `torch.func` is sure to ask for the gradient."""
+        if in_torch_func():
+            raise NotImplementedError(f"the kernels of {function} have no gradient; pass backend='reference'")
+        *tensors, (*values, _backend) = arguments
+        with torch.no_grad():
+            operator.op(*tensors, *values)
+
+    operator = Operator(
+        schema,
+        function=function,
+        options=options,
+        outputs=lambda *_: (),
+        launcher=launcher,
+        gradient=InPlace(with_gradient),
+        constants=constants,
+    )
+    return operator
 
 
 QUANTIZE = Operator(
@@ -34,12 +54,15 @@ QUANTIZE = Operator(
     outputs=_values_and_scales,
     launcher=f"{__package__}.launch:quantize",
 )
-WRITE_CACHE = Operator(
+WRITE_CACHE = writer(
     "write_cache(Tensor k, Tensor(a1!) k_cache, Tensor(a2!)? k_s_cache, Tensor slot_mapping, bool ue8m0) -> ()",
-    function="write_cache",
     options=Options,
-    outputs=lambda *_: (),
     launcher=f"{__package__}.launch:write_cache",
-    gradient=InPlace(_write_with_gradient),
     constants=("k",),
+)
+WRITE_LATENT_CACHE = writer(
+    "write_latent_cache(Tensor latent, Tensor k_rope, Tensor(a2!) cache, Tensor slot_mapping) -> ()",
+    options=LatentOptions,
+    launcher=f"{__package__}.launch:write_latent_cache",
+    constants=("latent", "k_rope"),
 )

@@ -10,6 +10,8 @@ from .._score.checks import check_at_most_columns, check_scoring
 from .._score.ops import Options as ScoreOptions
 from .ops import ScoreAndSelectOptions
 
+_MOST_SLOTS = 1 << 31
+
 
 def check_topk(scores: Tensor, k: int, lengths: Tensor | None, out: Tensor | None) -> None:
     check_tensor("scores", scores, FLOATS)
@@ -35,6 +37,9 @@ def check_score_and_select(tensors: Tensors, options: ScoreAndSelectOptions) -> 
     check_int("k", options.k, 0)
     check_int("workspace_bytes", options.workspace_bytes, 1)
     check_flag("skip_short_rows", options.skip_short_rows)
+    check_flag("as_slots", options.as_slots)
+    if options.as_slots and (slots := tensors[2].shape[0] * tensors[2].shape[1]) > _MOST_SLOTS:
+        raise ValueError(f"k_cache must have at most {_MOST_SLOTS} slots for as_slots, which are int32, got {slots}")
 
 
 def check_workspace(workspace_bytes: int, row_bytes: int) -> None:

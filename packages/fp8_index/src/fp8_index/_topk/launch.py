@@ -12,12 +12,14 @@ from .._common.sizes import ceil_div, round_up
 from .._score.launch import Visibility, score
 from . import checks, tuning
 from .kernels.streamed_topk import streamed_topk_kernel
+from .kernels.to_slots import to_slots_kernel
 from .kernels.topk import topk_kernel
 from .ops import Options
 
 _RUN = 4
 """The scores in one vector load. Rows load that way if their starts and their width are multiples of it."""
 _STREAMED_BLOCK = 4096
+_SLOTS_BLOCK = 1024
 _BYTES_PER_WINNER = 8
 
 
@@ -75,6 +77,21 @@ def score_and_select(recorder: Recorder, *arguments: Any) -> None:
     for first in range(0, rows, window):
         score(recorder, q, q_s, k_cache, k_s_cache, visibility, scores[: rows - first], counts, first, unscored)
         (topk if rounds else streamed_topk)(recorder, scores, counts, out[first : first + window], selection)
+    if options.as_slots:
+        to_slots(recorder, out, cu_seqlen_q, table, k_cache)
+
+
+def to_slots(recorder: Recorder, keys: Tensor, cu_seqlen_q: Tensor, table: Tensor, k_cache: Tensor) -> None:
+    (rows, k), (requests, max_pages), (pages, page_size, _) = keys.shape, table.shape, k_cache.shape
+    recorder.launch(
+        to_slots_kernel,
+        rows * ceil_div(k, _SLOTS_BLOCK),
+        *(keys, k, cu_seqlen_q, cu_seqlen_q.stride(0), table, *table.stride(), requests, pages, max_pages),
+        PAGE_SIZE=page_size,
+        BLOCK=_SLOTS_BLOCK,
+        num_warps=4,
+        enable_fp_fusion=False,
+    )
 
 
 def split_into_rounds(device: DeviceInfo, rows: int, width: int, k: int) -> list[Round]:
