@@ -30,6 +30,6 @@ def test_prefill_and_decode_agree_with_transformers(run_example):
 
 
 def test_training_raises_the_indexers_recall(run_example, capsys):
-    run_example("train.py", "--steps", "80")
+    run_example("train.py", "--steps", "60")
     before, after, with_old_indexer = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert after > max(before, with_old_indexer) + 10

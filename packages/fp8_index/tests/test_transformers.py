@@ -5,6 +5,7 @@ the keys that they select, and in their results when transformers is given our k
 """
 
 import copy
+import inspect
 
 import pytest
 import torch
@@ -152,7 +153,7 @@ def gradients(model):
 
 def dense_indexer_loss(stock, selections, real):
     """Hooks `stock`, and returns a list that gains each layer's loss, from its dense attention weights."""
-    modeling, losses, remaining = __import__(type(stock).__module__, fromlist=[""]), [], iter(selections)
+    modeling, losses, remaining = inspect.getmodule(stock), [], iter(selections)
     rotate = getattr(modeling, "apply_rotary_pos_emb", modeling.apply_rotary_pos_emb_interleave)
 
     def add(layer, _, kwargs, outputs):
@@ -210,9 +211,11 @@ def test_reentrant_checkpointing_trains_all_but_the_indexer(model):
 
 @pytest.mark.parametrize(("family", "autocast"), [("deepseek_v32", False), ("glm_moe_dsa", True)])
 def test_the_kernels_train_and_decode(device, selections, launched, family, autocast):
-    model = build(family, num_hidden_layers=1, **{"indexer_types": ["full"]} if autocast else {})
-    (arguments, real), overlaps = batch("padded", 12), []
+    """The budget of each gradient comes from the error of transformers itself in float16."""
+    model = build(family, num_hidden_layers=1, indexer_types=["full"])
+    (arguments, real), overlaps = batch("padded", 10), []
     exact, rounded = (replaying(model.half().float(), selections, overlaps) for _ in range(2))
+    stock = replaying(model, selections, overlaps)
     losses = [dense_indexer_loss(each, selections, real) for each in (exact, rounded)]
     patched = patch(model if autocast else model.half(), train_indexer=True, backend="triton")
     with torch.autocast(device.type, torch.float16, enabled=autocast):
@@ -228,9 +231,8 @@ def test_the_kernels_train_and_decode(device, selections, launched, family, auto
         cache = model.eval()(arguments["input_ids"][:1, :-1]).past_key_values
         return model(arguments["input_ids"][:1, -1:], past_key_values=cache).logits
 
-    stock = replaying(build(family, num_hidden_layers=1), selections, overlaps)
-    stock.load_state_dict(model.state_dict())
-    selections.clear()
+        selections.clear()
+
     with torch.no_grad(), torch.autocast(device.type, torch.float16, enabled=autocast):
         logits = decode(model)
     assert_close(logits, decode(stock), rms=2.0**-8)
@@ -279,6 +281,19 @@ def test_undo_and_other_models(model, selections):
     patched.undo()
     assert torch.equal(model(ids).logits, expected)
     assert not selections
+
+
+@torch.no_grad()
+def test_a_forward_that_a_device_map_has_wrapped(model, selections):
+    ids, wrapped = torch.randint(50, (1, 20)), []
+    layer = model.model.layers[0].self_attn
+    layer._old_forward = layer.forward
+    layer.forward = lambda **arguments: wrapped.append(True) or layer._old_forward(**arguments)
+    expected = model(ids).logits
+    with patch(model, backend="reference"):
+        model(ids)
+    assert torch.equal(model(ids).logits, expected)
+    assert (len(wrapped), len(selections)) == (3, 2)
 
 
 def test_refusals():

@@ -8,21 +8,27 @@ from torch import Tensor
 
 from ._cache import packed
 from ._cache.checks import check_quantize, check_write_cache, check_write_latent_cache
-from ._cache.latent import FP8_GROUP_SIZE, as_pages
+from ._cache.latent import as_pages
+from ._loss.reference import indexer_loss
 from ._prepare.checks import check_keys, check_queries
 from ._prepare.ops import KeyOptions, QueryOptions
 from ._prepare.rotation import rotate
 from ._score.checks import check_scoring, score_width
 from ._score.ops import Options
+from ._sparse.cache_format import GROUP_SIZE
+from ._sparse.reference import attention_target, sparse_attention
 from ._topk.checks import check_score_and_select, check_topk, check_workspace
 from ._topk.ops import ScoreAndSelectOptions
 
 __all__ = [
+    "attention_target",
     "fp8_index",
     "fp8_index_topk",
+    "indexer_loss",
     "prepare_keys",
     "prepare_queries",
     "quantize",
+    "sparse_attention",
     "topk",
     "write_cache",
     "write_latent_cache",
@@ -182,7 +188,7 @@ def write_latent_cache(latent: Tensor, k_rope: Tensor, cache: Tensor, slot_mappi
     """See `write_latent_cache` in the package."""
     check_write_latent_cache(latent, k_rope, cache, slot_mapping)
     if cache.dtype == torch.uint8:
-        values, scales = quantize(latent.unflatten(1, (-1, FP8_GROUP_SIZE)))
+        values, scales = quantize(latent.unflatten(1, (-1, GROUP_SIZE)))
         parts = [x.contiguous().view(torch.uint8) for x in (values.flatten(1), scales, k_rope.detach().bfloat16())]
     else:
         parts = [x.detach().to(cache.dtype) for x in (latent, k_rope)]

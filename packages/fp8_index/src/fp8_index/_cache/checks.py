@@ -6,7 +6,7 @@ from torch import Tensor
 from .._common.arguments import FLOATS, INDICES, KERNEL_FLOATS, check_flag, check_int, check_shape, check_tensor
 from .._common.internals import in_functionalize
 from .._common.overlap import repeats_elements
-from .latent import FP8_LATENT_SIZE, FP8_ROPE_SIZE, FP8_ROW_BYTES
+from .._sparse.cache_format import LATENT_SIZE, ROTARY_SIZE, ROW_BYTES
 
 # A row is quantised in registers.
 _LONGEST_ROW = 16384
@@ -45,12 +45,12 @@ def check_write_latent_cache(latent: Tensor, k_rope: Tensor, cache: Tensor, slot
     check_tensor("cache", cache, (*FLOATS, torch.uint8), latent.device)
     width = latent_size + k_rope.shape[1]
     if cache.dtype == torch.uint8:
-        if (latent_size, k_rope.shape[1]) != (FP8_LATENT_SIZE, FP8_ROPE_SIZE):
+        if (latent_size, k_rope.shape[1]) != (LATENT_SIZE, ROTARY_SIZE):
             raise ValueError(
-                f"latent and k_rope must have {FP8_LATENT_SIZE} and {FP8_ROPE_SIZE} features for a uint8 cache, "
+                f"latent and k_rope must have {LATENT_SIZE} and {ROTARY_SIZE} features for a uint8 cache, "
                 f"got {latent_size} and {k_rope.shape[1]}"
             )
-        width = FP8_ROW_BYTES
+        width = ROW_BYTES
     if not 2 <= cache.ndim <= 4 or cache.shape[-1] != width or (cache.ndim == 4 and cache.shape[2] != 1):
         raise ValueError(
             f"cache must have shape [N, W], [pages, P, W] or [pages, P, 1, W] with W = {width}, got {list(cache.shape)}"

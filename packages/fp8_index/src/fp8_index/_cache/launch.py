@@ -10,11 +10,12 @@ from .._common.internals import storage_id
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div, next_power_of_two
-from . import latent as layout
+from .._sparse.cache_format import GROUP_SIZE
 from . import packed
 from .kernels.quantize import quantize_kernel
 from .kernels.write_cache import write_cache_kernel
 from .kernels.write_latent_cache import write_latent_cache_kernel
+from .latent import as_pages
 from .ops import LatentOptions, Options
 
 _ELEMENTS_PER_PROGRAM = 2048
@@ -61,7 +62,7 @@ def write_latent_cache(
     rounded_to = torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
     check_interpreter("write_latent_cache", rounded_to, has_loops=False)
     recorder.mark_written(cache)
-    pages = layout.as_pages(cache)
+    pages = as_pages(cache)
     (tokens, latent_size), rope_size, slots = latent.shape, k_rope.shape[1], pages.shape[0] * pages.shape[1]
     if tokens == 0 or slots == 0:
         return
@@ -73,7 +74,7 @@ def write_latent_cache(
         PAGE_SIZE=pages.shape[1],
         LATENT_SIZE=latent_size,
         ROPE_SIZE=rope_size,
-        GROUP_SIZE=layout.FP8_GROUP_SIZE,
+        GROUP_SIZE=GROUP_SIZE,
         BLOCK_LATENT=next_power_of_two(latent_size),
         BLOCK_ROPE=next_power_of_two(rope_size),
         num_warps=1 if latent_size + rope_size <= _ELEMENTS_PER_PROGRAM else 16,
