@@ -54,11 +54,10 @@ def cases() -> list[Case]:
             calls.append(("prepare_keys", model, partial(keys, tokens), options))
         calls.append(("write_latent_cache", "FP8", partial(latents, tokens, 656, torch.uint8), {}))
         calls.append(("write_latent_cache", "bf16", partial(latents, tokens, 576, torch.bfloat16), {}))
-        for function, form, *call in calls:
+        for function, form, inputs, options in calls:
+            workload = f"{function}, {form}, {tokens} tokens"
             for contender, prepare in ((benchmark.OURS, ours), ("torch.compile", compiled)):
-                result.append(
-                    Case(f"{function}, {form}, {tokens} tokens", contender, partial(prepare, function, *call), timer)
-                )
+                result.append(Case(workload, contender, partial(prepare, function, inputs, options), timer))
     return result
 
 

@@ -106,7 +106,7 @@ def generate(layer: PagedLayer, hidden: Tensor, prompts: list[int]) -> list[list
         return layer(hidden[requests, k_seqlens], requests, k_seqlens, one_each, k_seqlens + 1)
 
     decode = as_graph(step) if hidden.is_cuda else step
-    steps = [prefilled]
+    steps: list[tuple[Tensor, ...]] = [prefilled]
     for _ in range(DECODE_STEPS):
         steps.append(decode())
         k_seqlens += 1

@@ -231,8 +231,7 @@ def test_the_kernels_train_and_decode(device, selections, launched, family, auto
         cache = model.eval()(arguments["input_ids"][:1, :-1]).past_key_values
         return model(arguments["input_ids"][:1, -1:], past_key_values=cache).logits
 
-        selections.clear()
-
+    selections.clear()
     with torch.no_grad(), torch.autocast(device.type, torch.float16, enabled=autocast):
         logits = decode(model)
     assert_close(logits, decode(stock), rms=2.0**-8)

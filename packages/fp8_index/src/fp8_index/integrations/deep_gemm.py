@@ -131,11 +131,12 @@ def fp8_fp4_mqa_logits(
     The DeepGEMM in vLLM has dropped `clean_logits`, so an int in its place is `max_seqlen_k`. By default the result is
     cleaned only if `max_seqlen_k` is 0.
     """
-    if clean_logits is not None and not isinstance(clean_logits, bool):
-        if max_seqlen_k != 0:
-            raise TypeError("max_seqlen_k must be given once, but an int in the place of clean_logits gives it too")
-        clean_logits, max_seqlen_k = None, clean_logits
-    clean = not max_seqlen_k if clean_logits is None else clean_logits
+    if clean_logits is None or isinstance(clean_logits, bool):
+        clean = not max_seqlen_k if clean_logits is None else clean_logits
+    elif max_seqlen_k == 0:
+        clean, max_seqlen_k = not clean_logits, clean_logits
+    else:
+        raise TypeError("max_seqlen_k must be given once, but an int in the place of clean_logits gives it too")
     ranges = (cu_seq_len_k_start, cu_seq_len_k_end)
     return fp8_mqa_logits(_fp8_queries(q, logits_dtype), kv, weights, *ranges, clean, max_seqlen_k, backend=backend)
 
