@@ -2,7 +2,8 @@
 
 from . import reference
 from .api import fp8_index
-from .api_cache import quantize, split_packed_cache, write_cache
+from .api_cache import quantize, split_packed_cache, write_cache, write_latent_cache
+from .api_prepare import prepare_keys, prepare_queries
 from .api_sparse import attention_target, indexer_loss, sparse_attention
 from .api_topk import fp8_index_topk, topk
 
@@ -11,10 +12,13 @@ __all__ = [
     "fp8_index",
     "fp8_index_topk",
     "indexer_loss",
+    "prepare_keys",
+    "prepare_queries",
     "quantize",
     "reference",
     "sparse_attention",
     "split_packed_cache",
     "topk",
     "write_cache",
+    "write_latent_cache",
 ]
