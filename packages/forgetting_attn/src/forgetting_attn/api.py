@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from . import reference
+from ._attention.axes import attention_axes
 from ._attention.checks import check_attention
 from ._attention.ops import FORWARD, PRUNED_SHARE, Options
 from ._common.arguments import KERNEL_FLOATS, check_tensor
@@ -10,6 +11,7 @@ from ._common.attention.decode.step import Step
 from ._common.attention.heads import autocast, resolve_scale
 from ._common.dispatch import Backend, uses_triton
 from ._common.launch_cache import find_call
+from ._common.sharding import is_sharded, on_shards
 from ._decode.checks import check_count_forgotten, check_decode
 from ._decode.ops import COUNT_FORGOTTEN, DECODE, ForgettingOptions
 from ._decode.ops import Options as DecodeOptions
@@ -53,6 +55,10 @@ def parallel_forgetting_attn(
     key, call = find_call(parallel_forgetting_attn, tensors, options)
     if call is None:
         check_attention(*tensors, options)
+        if is_sharded(*tensors):
+            given = {"q": q, "k": k, "v": v, "g": g, "cu_seqlens": cu_seqlens, "seq_start": seq_start}
+            rest = {"scale": scale, "window_size": window_size, "prune_tol": prune_tol, "backend": backend}
+            return on_shards(parallel_forgetting_attn, attention_axes(cu_seqlens is not None), **given, **rest)
         if not uses_triton(backend, q.device):
             return reference.parallel_forgetting_attn(q, k, v, g, scale, window_size, cu_seqlens, seq_start=seq_start)
         check_tensor("q", q, KERNEL_FLOATS)

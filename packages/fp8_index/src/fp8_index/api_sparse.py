@@ -9,9 +9,12 @@ from ._common.arguments import check_tensor
 from ._common.attention.heads import autocast
 from ._common.dispatch import Backend, uses_triton
 from ._common.launch_cache import find_call
+from ._common.sharding import is_sharded, on_shards
 from ._loss import checks as loss_checks
 from ._loss import ops as loss_ops
+from ._loss.axes import LOSS_AXES
 from ._sparse import checks, ops
+from ._sparse.axes import ATTENTION_AXES, TARGET_AXES
 
 
 @overload
@@ -75,6 +78,10 @@ def sparse_attention(
     key, call = find_call(sparse_attention, tensors, options)
     if call is None:
         checks.check_attention(q, kv, indices, sinks, scale, value_size, return_lse)
+        if is_sharded(*tensors):
+            given = {"q": q, "kv": kv, "indices": indices, "sinks": sinks}
+            rest = {"scale": scale, "value_size": value_size, "return_lse": return_lse, "backend": backend}
+            return on_shards(sparse_attention, ATTENTION_AXES, **given, **rest)
         if not uses_triton(backend, q.device):
             both = reference.sparse_attention(
                 q, kv, indices, scale, value_size=value_size, sinks=sinks, return_lse=True
@@ -97,13 +104,17 @@ def attention_target(
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
 
     Returns:
-        float32 `[M, k]`, with 0 for a skipped index. It carries no gradient. If heads are sharded, all-reduce it.
+        float32 `[M, k]`, with 0 for a skipped index. It carries no gradient. If heads are sharded, all-reduce it; as a
+        DTensor it is then `Partial`.
     """
     q, kv = autocast(q, kv)
     tensors, options = (q, kv, indices, lse), ops.TargetOptions(scale, backend)
     key, call = find_call(attention_target, tensors, options)
     if call is None:
         checks.check_target(*tensors, scale)
+        if is_sharded(*tensors):
+            given = {"q": q, "kv": kv, "indices": indices, "lse": lse}
+            return on_shards(attention_target, TARGET_AXES, **given, scale=scale, backend=backend)
         if not uses_triton(backend, q.device):
             return reference.attention_target(*tensors, scale)
         check_tensor("q", q, checks.HALVES)
@@ -135,6 +146,9 @@ def indexer_loss(
     key, call = find_call(indexer_loss, tensors, options)
     if call is None:
         loss_checks.check_loss(*tensors)
+        if is_sharded(*tensors):
+            given = {"q": q, "k": k, "weights": weights, "indices": indices, "target": target}
+            return on_shards(indexer_loss, LOSS_AXES, **given, backend=backend)
         if not uses_triton(backend, q.device):
             return reference.indexer_loss(*tensors)
         loss_checks.check_kernel_limits(q)

@@ -9,10 +9,13 @@ from ._common.arguments import KERNEL_FLOATS, check_tensor
 from ._common.attention.heads import autocast, resolve_scale
 from ._common.dispatch import Backend, uses_triton
 from ._common.launch_cache import find_call
+from ._common.sharding import is_sharded, on_shards
 from ._pair_bias import ops as pair_ops
+from ._pair_bias.axes import attention_axes
 from ._pair_bias.checks import check_attention
 from ._pair_bias.inputs import Inputs, sort_biases
 from ._softmax import checks, ops
+from ._softmax.axes import softmax_axes
 
 
 def fused_softmax(
@@ -48,6 +51,10 @@ def fused_softmax(
         tensors += (out,)
     key, call = find_call(fused_softmax, tensors, options)
     if call is None:
+        if is_sharded(*tensors):
+            checks.check_arguments(input, mask, bias, scale, out, for_kernel=False)
+            given = {"input": input, "mask": mask, "bias": bias, "out": out}
+            return on_shards(fused_softmax, softmax_axes(input, mask), **given, scale=scale, backend=backend)
         if not uses_triton(backend, checks.device_of(input)):
             return reference.fused_softmax(input, mask, bias, scale=scale, out=out)
         checks.check_arguments(input, mask, bias, scale, out, for_kernel=True)
@@ -90,6 +97,9 @@ def pair_bias_attention(
     key, call = find_call(pair_bias_attention, tensors, options)
     if call is None:
         check_attention(Inputs(*tensors), scale)
+        if is_sharded(*tensors):
+            given = {"q": q, "k": k, "v": v, "bias": bias, "mask": mask}
+            return on_shards(pair_bias_attention, attention_axes(q, mask), **given, scale=scale, backend=backend)
         if not uses_triton(backend, q.device):
             return reference.pair_bias_attention(q, k, v, bias, mask, scale=scale)
         check_tensor("q", q, KERNEL_FLOATS)

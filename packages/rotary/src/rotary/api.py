@@ -4,9 +4,10 @@ from typing import overload
 
 from torch import Tensor
 
-from . import reference
+from . import _sharded, reference
 from ._common.dispatch import Backend, uses_triton
 from ._common.launch_cache import find_call
+from ._common.sharding import is_sharded
 from ._norm import checks as norm_checks
 from ._norm import ops as norm_ops
 from ._rotate import checks
@@ -72,6 +73,9 @@ def apply_rotary_pos_emb(
     key, call = find_call(apply_rotary_pos_emb, tensors, options)
     if call is None:
         checks.check_rotation(q, k, cos, sin, q_embed, k_embed, complex_mode)
+        if is_sharded(*tensors):
+            given = (q, k, cos, sin, q_embed, k_embed)
+            return _sharded.rotate(apply_rotary_pos_emb, *given, complex_mode=complex_mode, backend=backend)
         if not uses_triton(backend, q.device):
             return reference.apply_rotary_pos_emb(q, k, cos, sin, q_embed, k_embed, complex_mode)
         checks.check_kernel_limits(q, cos, sin)
@@ -106,6 +110,9 @@ def rotary_embedding(
     tensors, options = (query, key, cos_sin_cache, positions), rotate_ops.CacheOptions(head_size, is_neox, backend)
     call_key, call = find_call(rotary_embedding, tensors, options)
     if call is None:
+        if is_sharded(*tensors):
+            rest = {"head_size": head_size, "is_neox": is_neox, "backend": backend}
+            return _sharded.rotate_in_place(rotary_embedding, *tensors, **rest)
         heads = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
         if not uses_triton(backend, query.device):
             reference.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
@@ -169,6 +176,9 @@ def rms_norm_rotary(
     key, call = find_call(rms_norm_rotary, tensors, options)
     if call is None:
         norm_checks.check_norm(*tensors, eps, complex_mode)
+        if is_sharded(*tensors):
+            rest = {"eps": eps, "complex_mode": complex_mode, "backend": backend}
+            return _sharded.normalise_and_rotate(rms_norm_rotary, *tensors, **rest)
         if not uses_triton(backend, q.device):
             return reference.rms_norm_rotary(*tensors, eps, complex_mode=complex_mode)
         norm_checks.check_kernel_limits(q, q_weight, k_weight, cos, sin)

@@ -12,6 +12,8 @@ from .._common.attention.heads import autocast, resolve_scale
 from .._common.dispatch import uses_triton
 from .._common.launch_cache import Tensors, find_call
 from .._common.operators import Operator
+from .._common.sharding import is_sharded, on_shards
+from .axes import attention_axes
 from .checks import check_attention
 from .dropout import draw_noise
 from .inputs import Inputs, Options, as_batches, is_plain, tokens_first
@@ -27,7 +29,7 @@ def attend(inputs: Inputs, options: Options) -> Any:
     q, k, v = autocast(*inputs[:3])
     inputs = Inputs(q, k, v, *inputs[3:])
     check_number("dropout_p", options.dropout_p)
-    if options.dropout_p != 0 and _check_for_kernels(inputs, options):
+    if options.dropout_p != 0 and (type(q) is Tensor or not is_sharded(q)) and _check_for_kernels(inputs, options):
         inputs = inputs._replace(noise=draw_noise(*as_batches(inputs, options, q, k)))
     key, call = find_call(attend, inputs, options)
     return _first_call(FORWARD_WITH_OPTIONS, key, inputs, options) if call is None else call(*inputs)
@@ -44,6 +46,8 @@ def attend_plain(
 
 def _first_call(operator: Operator, key: Hashable | None, tensors: Tensors, options: Options) -> Any:
     inputs = Inputs(*tensors)
+    if is_sharded(*tensors):
+        return _attend_on_shards(inputs, options)
     if not _check_for_kernels(inputs, options):
         return _attend_by_reference(inputs, options)
     options = options._replace(scale=resolve_scale(options.scale, inputs.q), dropout_p=float(options.dropout_p))
@@ -60,6 +64,15 @@ def _check_for_kernels(inputs: Inputs, options: Options) -> bool:
         check_tensor("bias", inputs.bias, (torch.bool, *KERNEL_FLOATS))
     # Without keys there is nothing to launch, and only the sinks' own log-sum-exp to return.
     return inputs.sinks is None or as_batches(inputs, options, inputs.k)[0].shape[1] > 0
+
+
+def _attend_on_shards(inputs: Inputs, options: Options) -> Any:
+    def attend_locally(**local: Any) -> Any:
+        return attend(Inputs(**local), options)[: 2 if options.return_lse else 1]
+
+    check_attention(inputs, options)
+    given = dict(zip(Inputs._fields, inputs._replace(noise=None), strict=True))  # Each rank draws its own noise.
+    return on_shards(attend_locally, attention_axes(inputs, options), **given)
 
 
 def _attend_by_reference(inputs: Inputs, options: Options) -> Any:
