@@ -1,4 +1,4 @@
-"""Rewrites each package's copies of the shared run-time code."""
+"""Rewrites each package's copies of the shared run-time code, and of the build hook."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from .layout import PACKAGES, ROOT, source_folder
 
 SOURCE = ROOT / "shared" / "src" / "kernel_shared" / "copied"
+_BUILD_HOOK = "hatch_build.py"
 _ATTENTION = ("forgetting_attn", "padded_attn")
 _WITH_HOPPER_KERNELS = (*_ATTENTION, "fp8_index", "fused_softmax")
 _SOFTMAX = ("early_start", "logits", "pairs", "softmax", "splits")
@@ -26,18 +27,23 @@ def _carriers(file: Path) -> Sequence[str]:
 
 def expected_copies() -> dict[Path, str]:
     """The path of every copy, and the text that it should hold."""
-    return {
-        source_folder(package) / "_common" / file.relative_to(SOURCE): (
-            f"# A copy of {file.relative_to(ROOT).as_posix()}. Edit that file and run `nox -s sync`.\n"
-            + file.read_text()
-        )
+    sources = {
+        source_folder(package) / "_common" / file.relative_to(SOURCE): file
         for file in sorted(SOURCE.rglob("*.py"))
         for package in _carriers(file)
+    }
+    # A package builds from its own folder alone.
+    sources |= {ROOT / "packages" / package / _BUILD_HOOK: ROOT / "ci" / "index_readme.py" for package in PACKAGES}
+    return {
+        copy: f"# A copy of {file.relative_to(ROOT).as_posix()}. Edit that file and run `nox -s sync`.\n"
+        + file.read_text()
+        for copy, file in sources.items()
     }
 
 
 def existing_copies() -> set[Path]:
-    return {path for package in PACKAGES for path in (source_folder(package) / "_common").rglob("*.py")}
+    common = {path for package in PACKAGES for path in (source_folder(package) / "_common").rglob("*.py")}
+    return common | set(ROOT.glob(f"packages/*/{_BUILD_HOOK}"))
 
 
 def main() -> None:

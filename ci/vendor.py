@@ -2,6 +2,7 @@
 
 import argparse
 import keyword
+import re
 import shutil
 import subprocess
 import tempfile
@@ -39,7 +40,7 @@ def vendor(source: Path, destination: Path) -> None:
     project = tomllib.loads((package / "pyproject.toml").read_text())["project"]
     origin = {
         "Package": project["name"],
-        "Version": project["version"],
+        "Version": re.findall(r'^__version__ = "(.+)"', (source / "__init__.py").read_text(), re.MULTILINE)[0],
         "Commit": _describe_commit(source),
         "Requires": ", ".join(project["dependencies"]),
     }

@@ -1,6 +1,6 @@
 """The packages' copies of the shared run-time code equal their source."""
 
-from ci.layout import PACKAGES, ROOT, source_folder
+from ci.layout import PACKAGES, ROOT
 from ci.sync_copies import existing_copies, expected_copies
 
 
@@ -11,6 +11,6 @@ def test_copies_are_in_sync():
 
 
 def test_the_common_folder_holds_the_copies_and_nothing_else():
-    sources = [path for package in PACKAGES for path in source_folder(package).rglob("*.py")]
+    sources = [path for package in PACKAGES for path in (ROOT / "packages" / package).rglob("*.py")]
     marked = {path for path in sources if path.read_text().startswith("# A copy of ")}
     assert marked == existing_copies() == set(expected_copies())

@@ -90,3 +90,12 @@ def test_the_workflow_names_sessions_that_exist(run_python):
             for session in sessions:
                 assert re.sub(r"\$\{\{ matrix\.(\w+) }}", r"{\1}", session).format(**job) + " ->" in listed
     assert set(outputs) == {"gpu", "compiles"}
+
+
+def test_every_job_has_a_timeout_and_only_switched_ones_need_a_runner():
+    text = (ROOT / ".github/workflows/ci.yml").read_text().partition("\njobs:\n")[2]
+    jobs = dict(re.findall(r"^  ([\w-]+):\n((?:    .*\n)+)", text, re.MULTILINE))
+    assert "gpu" in jobs
+    for name, job in jobs.items():
+        assert "timeout-minutes:" in job, name
+        assert ("self-hosted" in job) == ("vars.GPU_RUNNERS == 'true'" in job), name

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import site
 import subprocess
 import sysconfig
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from ci.layout import PACKAGES, ROOT
+from ci.layout import PACKAGES, ROOT, source_folder
 
 ALONE = """
 import importlib.util, pathlib, sys, {package}
@@ -61,3 +62,9 @@ def test_install(run_python, users_python, git_checkout, readme_examples, tmp_pa
 
     others = sorted({"kernel_shared", *PACKAGES} - {package})
     users_python("-c", ALONE.format(package=package, others=others) + readme_examples(f"packages/{package}/README.md"))
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_copied_folder(users_python, readme_examples, tmp_path, package):
+    shutil.copytree(source_folder(package), tmp_path / package)
+    users_python("-c", readme_examples(f"packages/{package}/README.md"))

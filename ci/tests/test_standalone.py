@@ -40,10 +40,12 @@ def trip(*_):
 
 for name in ("_lazy_init", "is_available", "device_count", "current_device", "get_device_properties"):
     setattr(torch.cuda, name, trip)
+by_torch = set(sys.modules)  # torch imports the core of torch.distributed itself.
 for package in sys.argv[1:]:
     importlib.import_module(package)
     assert not torch.cuda.is_initialized(), f"importing {package} initialised CUDA"
     assert "triton" not in sys.modules, f"importing {package} imported Triton"
+    assert not [name for name in set(sys.modules) - by_torch if name.startswith("torch.distributed")], package
 """
 
 
@@ -54,7 +56,7 @@ def test_the_reference_runs_without_triton_or_the_other_packages(run_python, pac
     assert result.returncode == 0, result.stdout
 
 
-def test_importing_touches_neither_a_gpu_nor_triton(run_python):
+def test_importing_touches_neither_a_gpu_nor_triton_nor_dtensor(run_python):
     result = run_python("-c", WITH_A_TRIPWIRE, *PACKAGES)
     assert result.returncode == 0, result.stdout
 

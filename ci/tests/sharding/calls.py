@@ -32,7 +32,7 @@ def mask(*shape):
     return torch.rand(shape) < 0.8
 
 
-def qkv(batch=3, heads=4, kv_heads=2):
+def qkv(batch=3, heads=2, kv_heads=2):
     return {"q": leaf(batch, 9, heads, 16), "k": leaf(batch, 9, kv_heads, 16), "v": leaf(batch, 9, kv_heads, 16)}
 
 
@@ -62,10 +62,10 @@ def cached(query):
 def accepted():
     """Batches of 3 are uneven on two ranks, and one of 1 leaves a rank nothing."""
     padded = qkv() | {"key_mask": mask(3, 9), "query_mask": mask(3, 9), "causal": True, "return_lse": True}
-    options = qkv() | {"key_mask": mask(3, 1, 1, 9), "sinks": leaf(4), "bias": leaf(4, 9, 9), "softcap": 3.0}
-    options |= {"segment_ids": torch.arange(27).view(3, 9) // 4, "window": (3, 1)}
+    options = qkv(2) | {"key_mask": mask(2, 1, 1, 9), "sinks": leaf(2), "bias": leaf(2, 9, 9), "softcap": 3.0}
+    options |= {"segment_ids": torch.arange(18).view(2, 9) // 4, "window": (3, 1)}
     packed = {name: leaf(9, 4, 16) for name in "qkv"} | {"cu_seqlens_q": torch.tensor([0, 4, 9]), "sinks": leaf(4)}
-    gated = qkv() | {"g": (-torch.rand(3, 9, 4)).requires_grad_(), "seq_start": torch.tensor([0, 2, 5])}
+    gated = qkv(2) | {"g": (-torch.rand(2, 9, 2)).requires_grad_(), "seq_start": torch.tensor([0, 5])}
     softmax = {
         "input": leaf(3, 2, 4, 5, 7),
         "mask": mask(3, 2, 7),
@@ -73,7 +73,7 @@ def accepted():
         "scale": 0.5,
     }
     x = leaf(3, 4, 7)
-    pairs = {name: leaf(2, 3, 2, 5, 8) for name in "qkv"} | {"bias": leaf(2, 1, 2, 5, 5), "mask": mask(2, 3, 5)}
+    pairs = {name: leaf(2, 2, 2, 5, 8) for name in "qkv"} | {"bias": leaf(2, 1, 2, 5, 5), "mask": mask(2, 2, 5)}
     sparse = selection() | {"value_size": 32, "sinks": leaf(4), "return_lse": True}
     target = selection() | {"lse": torch.randn(3, 4) + 3}
     heads = {"q": leaf(3, 5, 4, 16), "k": leaf(3, 5, 1, 16)}
@@ -85,7 +85,8 @@ def accepted():
         "padded by heads": Call(padded_attention, padded, each(S2), (S2, S2)),
         "padded, replicated": Call(padded_attention, qkv(1), each(R), (R,)),
         "padded, an empty shard": Call(padded_attention, qkv(1), each(S0), (S0,)),
-        "padded, replicated keys": Call(padded_attention, qkv(1), {"q": S2} | each(R, "k v"), (S2,)),
+        "padded, grouped heads": Call(padded_attention, qkv(1, 4), each(S2), (S2,)),
+        "padded, replicated keys": Call(padded_attention, qkv(1, 4), {"q": S2} | each(R, "k v"), (S2,)),
         "padded, one key head": Call(padded_attention, qkv(1, 3, 1), {"q": S2} | each(R, "k v"), (S2,)),
         "options by batch": Call(padded_attention, options, each(S0) | each(R, "sinks bias"), (S0,)),
         "options by heads": Call(padded_attention, options, each(S2) | {"sinks": R, "bias": S0}, (S2,)),
@@ -126,7 +127,7 @@ def accepted():
 
 def refused():
     """By the message."""
-    packed = qkv(1) | {"g": torch.zeros(1, 9, 4), "cu_seqlens": torch.tensor([0, 9])}
+    packed = qkv(1) | {"g": torch.zeros(1, 9, 2), "cu_seqlens": torch.tensor([0, 9])}
     return {
         r"k is placed as Shard\(dim=1\), but padded_attention does not communicate; "
         r"redistribute it to Shard\(0\) for batch or Shard\(2\) for heads or Replicate": Call(
@@ -139,7 +140,7 @@ def refused():
         "the 3 heads of k do not line up": Call(padded_attention, qkv(1, 6, 3), each(S2)),
         "the 1 heads of k do not line up": Call(padded_attention, qkv(1, 4, 1), each(S2)),
         "the 1 heads of q leaves a rank none": Call(padded_attention, qkv(1, 1, 1), each(S2)),
-        "sinks requires a gradient": Call(padded_attention, qkv() | {"sinks": leaf(4)}, each(S0)),
+        "sinks requires a gradient": Call(padded_attention, qkv() | {"sinks": leaf(2)}, each(S0)),
         r"key_mask must have shape \[B, Sk\] = \[2, 9\]": Call(
             padded_attention, qkv(2) | {"key_mask": mask(1, 9)}, each(S0)
         ),

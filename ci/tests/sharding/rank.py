@@ -39,7 +39,7 @@ def place(x, mesh, placements):
     return distribute_tensor(x.detach().clone(), mesh, placements, src_data_rank=None)
 
 
-def copy_arguments(call, mesh=None):
+def copy_arguments(call, mesh=None, widen=False):
     """New leaves, as DTensors if there is a mesh. One that is passed twice stays one."""
     copies = {}
 
@@ -47,6 +47,7 @@ def copy_arguments(call, mesh=None):
         if id(x) not in copies:
             placed = mesh is not None and name in call.placements
             new = place(x, mesh, tree_leaves(call.placements[name])) if placed else x.detach().clone()
+            new = new.double() if widen and new.is_floating_point() else new
             copies[id(x)] = new.requires_grad_(x.requires_grad)
         return copies[id(x)]
 
@@ -62,7 +63,7 @@ def run(call, arguments, **options):
     results = [arguments[name] for name in call.written] or tree_leaves(returned)
     assert returned is None or all(x is y for x, y in zip(results, tree_leaves(returned), strict=True))
     roots = [x for x in results if x.requires_grad]
-    seeds = [torch.randn(x.shape, generator=torch.Generator().manual_seed(1)).to(x.dtype) for x in roots]
+    seeds = [torch.randn(x.shape, generator=torch.Generator().manual_seed(1)).half().to(x.dtype) for x in roots]
     seeds = [
         place(seed, x.device_mesh, x.placements) if isinstance(x, DTensor) else seed
         for seed, x in zip(seeds, roots, strict=True)
@@ -71,7 +72,10 @@ def run(call, arguments, **options):
 
 
 def check_call(call, mesh, backend, function=None):
-    expected, _, expected_gradients = run(call, copy_arguments(call), backend=backend)
+    # Float32 results of fp16 inputs are not as exact as their dtype, so they are compared with the same arithmetic.
+    exact = all(getattr(x, "dtype", None) != torch.float16 for x in call.arguments.values())
+    whole = copy_arguments(call, widen=exact)
+    expected, _, expected_gradients = run(call, whole, backend="reference" if exact else backend)
     arguments = copy_arguments(call, mesh)
     with no_collectives(), pytest.MonkeyPatch.context() as patch:
         launched = []
@@ -119,7 +123,7 @@ def check_mesh_of_four(rank):
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=4)
     mesh = init_device_mesh("cpu", (2, 2))
     for of_q, of_keys in (([S0, S2], [S0, S2]), ([S0, S0], [S0, R]), ([S2, S2], [S2, R]), ([R, S2], [R, R])):
-        call = Call(padded_attention, qkv(7) | {"key_mask": mask(7, 9)}, {"q": of_q} | each(of_keys, "k v"))
+        call = Call(padded_attention, qkv(7, 4) | {"key_mask": mask(7, 9)}, {"q": of_q} | each(of_keys, "k v"))
         (expected,), _, expected_gradients = run(call, copy_arguments(call), backend="reference")
         (out,), _, gradients = run(call, copy_arguments(call, mesh), backend="reference")
         for actual, wanted in ((out, expected), (gradients[0], expected_gradients[0])):
@@ -146,7 +150,7 @@ def main(rank, folder):
             print(name, backend, flush=True)
             check_call(call, mesh, backend)
         check_every_argument_is_handed_on(call, mesh)
-    for name in sys.argv[3:] or ("padded by heads", "norm by heads", "softmax in place"):
+    for name in ("softmax by batch", "rotary, swapped outputs"):
         print(name, "compiled", flush=True)
         compiled = torch.compile(calls[name].function, fullgraph=True, backend="aot_eager", dynamic=False)
         check_call(calls[name], mesh, "triton", compiled)

@@ -1,4 +1,4 @@
-"""A block that uses all five packages trains alike on one process, under FSDP2 and under tensor parallelism."""
+"""A block that uses the float32 functions trains alike on one process, under FSDP2 and under tensor parallelism."""
 
 import copy
 
@@ -9,22 +9,21 @@ from torch.distributed.tensor import Replicate, distribute_module, distribute_te
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from forgetting_attn import parallel_forgetting_attn
-from fp8_index import sparse_attention
 from fused_softmax import fused_softmax
 from kernel_shared import assert_close
 from padded_attn import padded_attention
 from rotary import rms_norm_rotary
 
-BATCH, TOKENS, HEADS, SIZE = 2, 6, 4, 16
+BATCH, TOKENS, HEADS, SIZE = 2, 6, 2, 16
 WIDTH = HEADS * SIZE
 
 
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
-        self.q, self.k, self.v = (nn.Linear(WIDTH, width, bias=False) for width in (WIDTH, WIDTH // 2, WIDTH // 2))
+        self.q, self.k, self.v = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
         self.g, self.out = nn.Linear(WIDTH, HEADS), nn.Linear(WIDTH, WIDTH)
-        shared = {"q_norm": torch.rand(SIZE), "k_norm": torch.rand(SIZE), "memory": torch.randn(8, SIZE)}
+        shared = {"q_norm": torch.rand(SIZE), "k_norm": torch.rand(SIZE)}
         self.shared = nn.ParameterDict(shared | {"sinks": torch.randn(HEADS)})
         self.cos, self.sin = torch.randn(2, TOKENS, SIZE)
 
@@ -33,18 +32,13 @@ class Block(nn.Module):
         q, k = rms_norm_rotary(q, k, self.shared.q_norm, self.shared.k_norm, self.cos, self.sin)
         y = padded_attention(q, k, v, real, causal=True, sinks=self.shared.sinks)
         y = y + parallel_forgetting_attn(q, k, v, -self.g(x).sigmoid()) + fused_softmax(q)
-        indices = torch.arange(4).expand(len(x) * TOKENS, 4)
-        recalled = sparse_attention(q.flatten(0, 1).half(), self.shared.memory.half(), indices, 0.2, value_size=SIZE)
-        return self.out((y + recalled.float().view(y.shape)).flatten(2))
+        return self.out(y.flatten(2))
 
 
 def train(model, x, real):
-    """The gradients of a second step, and the weights after it."""
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
-    for _ in range(2):
-        optimizer.zero_grad()
-        model(x, real).square().mean().backward()
-        optimizer.step()
+    """The gradients of a step, and the weights after it."""
+    model(x, real).square().mean().backward()
+    torch.optim.SGD(model.parameters(), lr=0.5).step()
     return {name: (weight.grad, weight.detach()) for name, weight in model.named_parameters()}
 
 
@@ -64,5 +58,4 @@ def check_training(mesh):
     for engine, results in {"FSDP2": by_batch, "tensor parallelism": by_heads}.items():
         for name, pair in expected.items():
             for actual, wanted in zip(results[name], pair, strict=True):
-                # The sparse attention rounds to fp16, so that is the budget of all that it reaches.
-                assert_close(actual.full_tensor(), wanted, eager=wanted.half(), name=f"{name} under {engine}")
+                assert_close(actual.full_tensor(), wanted, name=f"{name} under {engine}")

@@ -7,6 +7,8 @@ from .api_prepare import prepare_keys, prepare_queries
 from .api_sparse import attention_target, indexer_loss, sparse_attention
 from .api_topk import fp8_index_topk, topk
 
+__version__ = "0.2.0"
+
 __all__ = [
     "attention_target",
     "fp8_index",

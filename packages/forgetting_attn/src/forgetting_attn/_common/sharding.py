@@ -166,7 +166,7 @@ class _Split:
         full = self.sizes[axis]
         start, stop = self._stretch(full, self._mesh_dims(axis), coordinate)
         first, last = self._stretch(size, each.mesh_dims(index), coordinate)
-        fits = size == full or (0 < size and full % size == 0)
+        fits = size == full or (size > 0 and full % size == 0)
         if size == 1 and full != 1:
             start, stop = 0, 1
         elif fits and size != full:

@@ -2,7 +2,7 @@
 
 import inspect
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,7 +87,7 @@ class Patch:
             else:
                 setattr(layer, name, previous or type(layer).forward.__get__(layer))
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Patch":
         return self
 
     def __exit__(self, *_: object) -> None:

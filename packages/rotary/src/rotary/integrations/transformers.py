@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import FunctionType, MethodType
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class Patch:
             else:
                 setattr(module, attribute, previous or MethodType(type(module).forward, module))
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Patch":
         return self
 
     def __exit__(self, *_: object) -> None:
