@@ -202,9 +202,11 @@ def _sparse(queries: int, heads: int, picks: int, *, fp8: bool = False) -> parti
     return partial(fp8_index.sparse_attention, q, fp8_cache(kv) if fp8 else kv.to(_BF16), indices, 0.05)
 
 
-def _sparse_training() -> Call:
-    q, kv, indices, scale = _sparse(40, 32, 100).args
-    of_indexer = torch.randn(40, 32, 128, dtype=_BF16), kv[:, :128], torch.randn(40, 32) / 64
+def _sparse_training(gap: int) -> Call:
+    """A gap between the keys selects the portable kernels."""
+    q, kv, indices, scale = _sparse(140, 32, 100).args
+    kv = torch.nn.functional.pad(kv, (0, gap))[:, :576]
+    of_indexer = torch.randn(140, 32, 128, dtype=_BF16), kv[:, :128], torch.randn(140, 32) / 64
 
     def layer(q: Tensor, kv: Tensor, index_q: Tensor, index_k: Tensor, weights: Tensor) -> Tensor:
         out, lse = fp8_index.sparse_attention(q, kv, indices, scale, return_lse=True)
@@ -273,7 +275,8 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "sparse attention, FP8": partial(_sparse, 300, 64, 200, fp8=True),
         "sparse attention, split": partial(_sparse, 4, 128, 2048),
         "sparse attention, few heads": partial(_sparse, 16, 16, 512, fp8=True),
-        "sparse training": _sparse_training,
+        "sparse training": partial(_sparse_training, 0),
+        "sparse training, portable": partial(_sparse_training, 8),
         "top-k of short rows": partial(_topk, 512, 4096, 512),
         "top-k in two rounds": partial(_topk, 8, 131072, 2048),
         "top-k, streamed": partial(_topk, 8, 40000, 16384),

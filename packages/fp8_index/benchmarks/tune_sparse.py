@@ -12,23 +12,23 @@ from kernel_shared import gpu_ms, sweep
 from kernel_shared.measure import Case
 
 TRAINING = PREFILL[1]._replace(queries=1056)
-FEW_HEADS = [tuning.PIPELINED, Tiles(16, 64, 4, 2), Tiles(16, 32, 4, 2, 4), Tiles(16, 64, 8, 3), Tiles(16, 32, 8, 3, 2)]
+FEW_HEADS = [tuning.PIPELINED, Tiles(16, 32, 2, 2), Tiles(16, 64, 4, 3), Tiles(16, 128, 8, 2)]
 CANDIDATES: list[tuple[Any, str, Any, Any, list[Any]]] = [
-    (tuning, "forward", forward, PREFILL[1], [Pipeline(False, 144), tuning.PIPELINED._replace(stages=3)]),
+    (tuning, "forward", forward, PREFILL[1], [Pipeline(144, in_registers=True), Pipeline(144, delayed=True)]),
     (tuning, "forward", forward, PREFILL[3], FEW_HEADS),
-    (tuning, "forward", forward, DECODING[4], [tuning.PIPELINED_FP8, Tiles(16, 32, 8, 3, 2)]),
-    (tuning, "forward", forward, DECODING[5], [tuning.PIPELINED_FP8, Tiles(16, 32, 8, 3, 2)]),
-    (tuning, "grad_q", forward_and_backward, TRAINING, [Tiles(64, 32, 8, 2), Tiles(64, 16, 8, 3), Tiles(16, 32, 4, 2)]),
+    (tuning, "forward", forward, DECODING[4], [Pipeline(80, delayed=True), tuning.HOPPER_FORWARD]),
+    (tuning, "forward", forward, DECODING[5], [Pipeline(80, delayed=True), tuning.HOPPER_FORWARD]),
+    (tuning, "grad_q", forward_and_backward, TRAINING, [tuning.HOPPER_GRAD_Q]),
     (
         tuning,
         "grad_kv",
         forward_and_backward,
         TRAINING,
-        [Tiles(64, 32, 8, 2), Tiles(64, 16, 4, 2), Tiles(32, 32, 8, 2)],
+        [tuning.HOPPER_GRAD_KV],
     ),
     (tuning, "target", target_and_loss, TRAINING, [Tiles(128, 256, 8, 3), Tiles(128, 128, 4, 4)]),
     (loss_tuning, "loss", target_and_loss, TRAINING, [Tiles(128, 128, 4, 3), Tiles(128, 64, 4, 2)]),
-    (loss_tuning, "loss_gradients", target_and_loss, TRAINING, [Tiles(128, 64, 4, 2), Tiles(128, 32, 4, 3)]),
+    (loss_tuning, "loss_gradients", target_and_loss, TRAINING, [Tiles(128, 64, 8, 2), Tiles(128, 32, 4, 3)]),
 ]
 
 

@@ -120,9 +120,19 @@ def test_gradients(make_inputs, launched, dtype, repeatable):
     assert ("key_sums_kernel" in launched) == repeatable
 
 
+@pytest.mark.parametrize(("heads", "size", "repeatable"), [(65, 576, False), (7, 576, True), (7, 512, False)])
+def test_the_hopper_kernels_gradients(make_inputs, device, monkeypatch, launched, heads, size, repeatable):
+    if not testing.runs_hopper_kernels(device):
+        pytest.skip("needs a Hopper GPU")
+    testing.pretend_device(DeviceInfo("nvidia", (9, 0), 0, 2), monkeypatch)
+    torch.use_deterministic_algorithms(repeatable, warn_only=True)
+    check_gradients(*make_inputs(3, heads, size, picks=70, dtype=torch.bfloat16), value_size=512)
+    assert {"grad_q_kernel_sm90", "grad_kv_kernel_sm90"} <= set(launched)
+
+
 def test_gradients_at_the_size_of_real_models_and_from_an_fp8_cache(make_inputs):
     q, kv, indices = make_inputs(2, 16, 576, 40, 33, torch.bfloat16)
-    check_gradients(q, kv, indices, value_size=512)
+    check_gradients(q, testing.scrambled(kv), indices, value_size=512)
     check_gradients(q, fp8_cache(kv), indices, value_size=512)
 
 

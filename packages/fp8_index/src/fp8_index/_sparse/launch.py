@@ -1,6 +1,7 @@
 """The launches of sparse attention's two passes, and of its target for the indexer."""
 
 import pkgutil
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,16 +17,14 @@ from .._common.sizes import ceil_div, next_power_of_two
 from . import tuning
 from .cache_format import LATENT_SIZE, ROTARY_SIZE
 from .kernels.combine import combine_kernel
-from .kernels.forward import forward_kernel
-from .kernels.grad_kv import grad_kv_kernel
-from .kernels.grad_q import grad_q_kernel
+from .kernels.deltas import deltas_kernel
 from .kernels.operands import Config, Table, View
 from .kernels.target import target_kernel
 from .launch_key_sums import sum_over_keys
 from .ops import Options, TargetOptions
 
 _FIRST_REGISTERS = 128
-"""What each of the Hopper kernel's 512 threads has until its warpgroups share them out."""
+"""What each of a Hopper kernel's 512 threads has until its warpgroups share them out."""
 _COMBINED_ELEMENTS = 4096
 
 
@@ -69,13 +68,8 @@ def forward(
         partials = Partials(*[recorder.empty((lse.numel() * splits, size), torch.float32) for size in sizes])
     sinks = None if sinks is None else recorder.contiguous(sinks)
     arguments = (*call.operands, sinks, out, lse, partials, *call.sizes, splits, float(options.scale))
-    jobs = blocks * splits
     launch = partial(launch_early, recorder, enable_fp_fusion=False)  # `softmax.py` says why.
-    if isinstance(row, tuning.Pipeline):
-        kernel = pkgutil.resolve_name(f"{__package__}.kernels.forward_sm90:forward_kernel_sm90")
-        launch(kernel, min(jobs, programs), *arguments, jobs, config, num_warps=4, maxnreg=_FIRST_REGISTERS)
-    else:
-        launch(forward_kernel, jobs, *arguments, config, **warps_and_stages(row))
+    _launcher(launch, "forward", call, row, arguments, splits)()
     if splits > 1:
         block_splits = 4 if splits <= 8 else 32
         features = min(_COMBINED_ELEMENTS // block_splits, config.value_width)
@@ -89,23 +83,22 @@ def backward(recorder: Recorder, q: Tensor, kv: Tensor, sinks: Tensor | None, in
         for gradient in (grad_kv, grad_sinks):
             recorder.run(Tensor.zero_, gradient)
         return
-    call, scale = _describe(recorder, "sparse_attention", q, kv, indices, options.value_size), float(options.scale)
     # The gradient of `out.sum()` has strides of 0, and a saved-tensor hook may change a layout.
-    grad_out = grad_out if grad_out.stride(2) == 1 else recorder.contiguous(grad_out)
-    shared = (*call.operands, as_view(grad_out), recorder.contiguous(lse), recorder.empty(lse.shape, torch.float32))
+    grads, lse = as_view(recorder.contiguous(grad_out)), recorder.contiguous(lse)
+    call = _describe(recorder, "sparse_attention", q, kv, indices, options.value_size, grads)
     sinks = None if sinks is None else recorder.contiguous(sinks)
-    of_sinks = None if sinks is None else recorder.empty(lse.shape, torch.float32)
-    row = tuning.select_grad_q(call.problem)
-    config, blocks = call.tiled(row)
-    own = (as_view(out), recorder.contiguous(grad_lse), sinks, grad_q, of_sinks)
-    recorder.launch(grad_q_kernel, blocks, *shared, *own, *call.sizes, scale, config, **warps_and_stages(row))
+    deltas, of_sinks = (None if x is None else recorder.empty(lse.shape, torch.float32) for x in (lse, sinks))
+    config, blocks = call.tiled(tuning.BACKWARD)
+    recorder.launch(
+        deltas_kernel, blocks, as_view(out), grads, lse, recorder.contiguous(grad_lse), sinks, deltas, of_sinks, config
+    )
     if of_sinks is not None:
         recorder.run(_add_up, grad_sinks, of_sinks)
+    arguments = (*call.operands, grads, lse, deltas, *call.sizes, float(options.scale))
+    _launcher(recorder.launch, "grad_q", call, tuning.select_grad_q(call.problem), arguments)(grad_q)
     row = tuning.select_grad_kv(call.problem)
-    config, blocks = call.tiled(row)
-    arguments = (*shared, *call.sizes, scale, config)
-    launch = partial(recorder.launch, grad_kv_kernel, blocks, *arguments, **warps_and_stages(row))
-    sum_over_keys(recorder, launch, grad_kv, terms=blocks * indices.shape[1])
+    launch = _launcher(recorder.launch, "grad_kv", call, row, arguments)
+    sum_over_keys(recorder, launch, grad_kv, terms=call.tiled(row)[1] * indices.shape[1])
 
 
 def target(
@@ -137,6 +130,24 @@ def as_table(tensor: Tensor) -> Table:
     return Table._make((tensor, *tensor.stride()))
 
 
+def _launcher(
+    launch: Callable[..., None],
+    name: str,
+    call: _Call,
+    row: tuning.Tiles | tuning.Pipeline,
+    arguments: tuple[Any, ...],
+    splits: int = 1,
+) -> Callable[..., None]:
+    """It takes the kernel's arguments after its configuration. Gluon is imported only if it is used."""
+    config, blocks = call.tiled(row)
+    jobs, suffix = blocks * splits, "_sm90" if isinstance(row, tuning.Pipeline) else ""
+    kernel = pkgutil.resolve_name(f"{__package__}.kernels.{name}{suffix}:{name}_kernel{suffix}")
+    if isinstance(row, tuning.Tiles):
+        return partial(launch, kernel, jobs, *arguments, config, **warps_and_stages(row))
+    programs = min(jobs, call.problem.device.multiprocessors)
+    return partial(launch, kernel, programs, *arguments, jobs, config, num_warps=4, maxnreg=_FIRST_REGISTERS)
+
+
 def _add_up(result: Tensor, parts: Tensor) -> None:
     result.copy_(parts.sum(0))
 
@@ -164,7 +175,9 @@ def _as_pool(kv: Tensor) -> Tensor:
     return pool
 
 
-def _describe(recorder: Recorder, name: str, q: Tensor, kv: Tensor, indices: Tensor, value_size: int) -> _Call:
+def _describe(
+    recorder: Recorder, name: str, q: Tensor, kv: Tensor, indices: Tensor, value_size: int, *others: View
+) -> _Call:
     fp8, device, rest_size = kv.dtype == torch.uint8, recorder.device, q.shape[2] - value_size
     check_interpreter(name, q.dtype, torch.float8_e4m3fn if fp8 else None)
     pool = _as_pool(kv)
@@ -176,7 +189,8 @@ def _describe(recorder: Recorder, name: str, q: Tensor, kv: Tensor, indices: Ten
         and rest_size in (0, ROTARY_SIZE)
         # Triton knows a stride's alignment only if it is a multiple of 16 elements.
         and all(
-            _is_aligned(view, ALIGNMENT) and view.outer_stride % 16 == view.inner_stride % 16 == 0 for view in views
+            _is_aligned(view, ALIGNMENT) and view.outer_stride % 16 == view.inner_stride % 16 == 0
+            for view in (*views, *others)
         )
     )
     config = Config(

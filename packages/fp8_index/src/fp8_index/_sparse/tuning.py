@@ -10,7 +10,7 @@ class Problem(NamedTuple):
     heads: int
     fp8: bool
     can_pipeline: bool = False
-    """Whether the Hopper kernel can run it."""
+    """Whether the Hopper kernels can run it."""
 
 
 class Tiles(NamedTuple):
@@ -24,18 +24,24 @@ class Tiles(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    in_registers: bool
-    """Whether 256 of the queries' features move to registers, which spares shared memory's bandwidth."""
+    """A row for a Hopper kernel."""
+
     scorer_registers: int
-    """For each thread. The loader gets the rest of 192."""
-    block_heads: int = 64
+    """For each thread. The loader gets what the three other warpgroups leave."""
     block_keys: int = 32
     stages: int = 4
+    in_registers: bool = False
+    """Forward: whether 256 of the queries' features move to registers, which spares shared memory's bandwidth."""
+    delayed: bool = False
+    """Forward: whether weights are held back until the next scores, so that their matmul overlaps a softmax."""
+    block_heads: int = 64
     programs: int = 1
 
 
-PIPELINED = Pipeline(in_registers=True, scorer_registers=144)
-PIPELINED_FP8 = Pipeline(in_registers=False, scorer_registers=80)
+PIPELINED = Pipeline(scorer_registers=144, in_registers=True, delayed=True)
+PIPELINED_FP8 = Pipeline(scorer_registers=80)
+PIPELINED_GRAD_Q = Pipeline(scorer_registers=136, stages=2)
+PIPELINED_GRAD_KV = Pipeline(scorer_registers=168, block_keys=64, stages=1)
 SHORTEST_SPLIT = 64
 """In keys."""
 
@@ -55,11 +61,15 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
     return HOPPER_FORWARD if problem.device.is_hopper else FORWARD
 
 
-def select_grad_q(problem: Problem) -> Tiles:
+def select_grad_q(problem: Problem) -> Tiles | Pipeline:
+    if problem.can_pipeline and not problem.fp8:
+        return PIPELINED_GRAD_Q
     return HOPPER_GRAD_Q if problem.device.is_hopper else BACKWARD
 
 
-def select_grad_kv(problem: Problem) -> Tiles:
+def select_grad_kv(problem: Problem) -> Tiles | Pipeline:
+    if problem.can_pipeline and not problem.fp8:
+        return PIPELINED_GRAD_KV
     return HOPPER_GRAD_KV if problem.device.is_hopper else BACKWARD
 
 

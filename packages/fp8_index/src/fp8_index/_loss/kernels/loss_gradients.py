@@ -32,7 +32,7 @@ def loss_gradients_kernel(
     STEP: tl.constexpr = CONFIG.block_keys
     query, places, heads = tl.program_id(0).to(tl.int64), tl.arange(0, STEP), tl.arange(0, CONFIG.block_heads)
     queries, head_weights = load_query(q, weights, query, CONFIG)
-    own = statistics + query * STATISTICS
+    own, features = statistics + query * STATISTICS, tl.arange(0, CONFIG.width)
     row_max, row_sum, total, grad = tl.load(own), tl.load(own + 1), tl.load(own + 2), tl.load(grad_loss + query)
     largest = tl.maximum(tl.max(tl.abs(head_weights), 0), _SMALLEST_NORMAL)
     relative, factor = head_weights / largest, tl.where(total == 0, 0.0, grad * largest)
@@ -49,7 +49,7 @@ def loss_gradients_kernel(
         of_weights += grad_scores * products
         grad_products = tl.where(products <= 0, 0.0, grad_scores * relative[None, :]).to(keys.dtype)
         of_queries = tl.dot(grad_products.T, keys, of_queries)
-        add_to_keys(sums, slots, live, tl.dot(grad_products, queries) * factor, 0, CONFIG.size, CONFIG.size)
+        add_to_keys(sums, slots, live, tl.dot(grad_products, queries) * factor, features, CONFIG.size, CONFIG.size)
     rows, exists = query * CONFIG.heads + heads, heads < CONFIG.heads
     store_part(grad_q + rows * CONFIG.size, exists, of_queries * factor, CONFIG.size)
     tl.store(grad_weights + rows, tl.where(total == 0, 0.0, tl.sum(of_weights, 0) * grad), exists)

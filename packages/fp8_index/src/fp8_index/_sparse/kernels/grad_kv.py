@@ -17,9 +17,9 @@ from .operands import (
     load_indices,
     load_keys,
     load_parts,
+    load_rows_data,
     locate_heads,
     multiply_parts,
-    to_shift,
 )
 
 
@@ -42,8 +42,8 @@ def grad_kv_kernel(
     SIZE: tl.constexpr = CONFIG.value_size + CONFIG.rest_size
     query, first_head = find_heads(tl.program_id(0), CONFIG)
     heads = first_head + tl.arange(0, CONFIG.block_heads)
-    rows, exists = query * CONFIG.heads + heads, heads < CONFIG.heads
-    shift, delta = to_shift(tl.load(lse + rows, exists, float("-inf"))), tl.load(deltas + rows, exists, 0.0)
+    exists = heads < CONFIG.heads
+    shift, delta = load_rows_data(lse, deltas, query, heads, CONFIG)
     grads = load_features(
         grad_out, locate_heads(grad_out, query, heads), exists, 0, CONFIG.value_size, CONFIG.value_width
     )
@@ -56,6 +56,14 @@ def grad_kv_kernel(
         weights = tl.exp(multiply_parts(keys, queries) * scale - shift[None, :])
         grad_scores = (weights * (tl.dot(keys[0], grads.T) - delta[None, :]) * scale).to(DTYPE)
         if CONFIG.rest_size > 0:
-            add_to_keys(sums, slots, live, tl.dot(grad_scores, queries[1]), CONFIG.value_size, SIZE, SIZE)
+            add_to_keys(
+                sums,
+                slots,
+                live,
+                tl.dot(grad_scores, queries[1]),
+                tl.arange(0, CONFIG.rest_width) + CONFIG.value_size,
+                SIZE,
+                SIZE,
+            )
         of_values = tl.dot(grad_scores, queries[0], tl.dot(weights.to(DTYPE), grads))
-        add_to_keys(sums, slots, live, of_values, 0, CONFIG.value_size, SIZE)
+        add_to_keys(sums, slots, live, of_values, tl.arange(0, CONFIG.value_width), CONFIG.value_size, SIZE)

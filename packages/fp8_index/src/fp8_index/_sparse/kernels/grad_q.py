@@ -1,7 +1,4 @@
-"""dq = scale dS k, where dS = P (dP - delta), and delta is each head's out . grad_out less the gradient of its lse.
-
-One program holds a block of one query's heads. It leaves their deltas for `grad_kv.py`.
-"""
+"""dq = scale dS k, where dS = P (dP - delta). One program holds a block of one query's heads."""
 
 import triton
 import triton.language as tl
@@ -16,10 +13,10 @@ from .operands import (
     load_indices,
     load_keys,
     load_parts,
+    load_rows_data,
     locate_heads,
     multiply_parts,
     store_part,
-    to_shift,
 )
 
 
@@ -31,32 +28,21 @@ def grad_q_kernel(
     grad_out: View,
     lse: tl.tensor,
     deltas: tl.tensor,
-    out: View,
-    grad_lse: tl.tensor,
-    sinks: tl.tensor | None,
-    grad_q: tl.tensor,
-    grad_sinks: tl.tensor | None,
     pool_rows: tl.tensor,
     picks: tl.tensor,
     scale: tl.tensor,
     CONFIG: tl.constexpr,
+    grad_q: tl.tensor,
 ) -> None:
-    """`grad_sinks` gets each query's part."""
     STEP: tl.constexpr = CONFIG.block_keys
     DTYPE: tl.constexpr = grad_q.dtype.element_ty
     query, first_head = find_heads(tl.program_id(0), CONFIG)
     heads = first_head + tl.arange(0, CONFIG.block_heads)
     rows, exists = query * CONFIG.heads + heads, heads < CONFIG.heads
-    shift = to_shift(tl.load(lse + rows, exists, float("-inf")))
+    shift, delta = load_rows_data(lse, deltas, query, heads, CONFIG)
     grads = load_features(
         grad_out, locate_heads(grad_out, query, heads), exists, 0, CONFIG.value_size, CONFIG.value_width
     )
-    outs = load_features(out, locate_heads(out, query, heads), exists, 0, CONFIG.value_size, CONFIG.value_width)
-    delta = tl.sum(grads.to(tl.float32) * outs.to(tl.float32), 1) - tl.load(grad_lse + rows, exists, 0.0)
-    delta = tl.where(shift == float("inf"), 0.0, delta)  # The gradient of an lse of -inf is often NaN.
-    tl.store(deltas + rows, delta, exists)
-    if sinks is not None:
-        tl.store(grad_sinks + rows, -delta * tl.exp(tl.load(sinks + heads, exists).to(tl.float32) - shift), exists)
     queries = load_parts(q, locate_heads(q, query, heads), exists, CONFIG)
 
     of_values = tl.full([CONFIG.block_heads, CONFIG.value_width], 0, tl.float32)

@@ -35,11 +35,11 @@ def add_to_keys(
     slots: tl.tensor,
     live: tl.tensor,
     terms: tl.tensor,
-    FIRST: tl.constexpr,
+    features: tl.tensor,
     STOP: tl.constexpr,
     SIZE: tl.constexpr,
 ) -> None:
-    """To the features from FIRST to STOP, of a key's SIZE."""
+    """To those of the `features` below STOP, of a key's SIZE."""
     if sums.totals is None:
         largest = tl.max(terms.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1)
         tl.atomic_max(sums.largest + slots, largest, live, sem="relaxed")
@@ -48,9 +48,8 @@ def add_to_keys(
             power = _power_below(tl.load(sums.largest + slots, live, 0))
             inverse = (-power + 2 * _ONE).to(tl.float32, bitcast=True)
             terms = (terms * inverse[:, None] * sums.steps).to(tl.int64)
-        features = FIRST + tl.arange(0, terms.shape[1])[None, :]
-        pointers = sums.totals + slots.to(tl.int64)[:, None] * SIZE + features
-        tl.atomic_add(pointers, terms, live[:, None] & (features < STOP), sem="relaxed")
+        pointers = sums.totals + slots.to(tl.int64)[:, None] * SIZE + features[None, :]
+        tl.atomic_add(pointers, terms, live[:, None] & (features < STOP)[None, :], sem="relaxed")
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The warpgroup that gathers the Hopper kernel's queries and keys. A key that is skipped arrives as zeros."""
+"""The warpgroup that gathers the Hopper kernels' queries and keys. A key that is skipped arrives as zeros."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,7 +16,7 @@ from .operands import (
     locate_keys,
     widen_e4m3,
 )
-from .queues_sm90 import HALF, Job, Queues, Tokens, Work, find_job, parts_of
+from .queues_sm90 import HALF, Job, Tokens, Work, find_job, parts_of
 
 # Eight threads share a row, so each needs few addresses, and they write one line of the swizzle.
 _LAYOUT = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
@@ -72,19 +72,21 @@ def _load_slots(work: Work, job: Job, tile: gl.tensor, CONFIG: gl.constexpr) -> 
 
 
 @gluon.jit
-def load_jobs(queues: Queues, work: Work, q: View, pool: View, CONFIG: gl.constexpr) -> None:
+def load_jobs(residents: gl.tuple, keys: Tokens, work: Work, views: gl.tuple, pool: View, CONFIG: gl.constexpr) -> None:
+    """A job's heads of each of the `views` go to one of the `residents`."""
     job_count, count = gl.to_tensor(0), gl.to_tensor(0)
     for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job = find_job(work, number, CONFIG)
         next_slots = _load_slots(work, job, 0, CONFIG)
         heads = job.first_head + _rows(CONFIG.block_heads)
-        _copy(queues.queries, job_count, locate_heads(q, job.query, heads), heads < CONFIG.heads)
+        for index in gl.static_range(len(views)):
+            _copy(residents[index], job_count, locate_heads(views[index], job.query, heads), heads < CONFIG.heads)
         job_count += 1
         for tile in range(job.tiles):
             slots, next_slots = next_slots, _load_slots(work, job, tile + 1, CONFIG)
             rows, live = locate_keys(pool, slots, CONFIG.page_size), in_pool(slots, work.pool_rows)
             if pool.pointer.dtype.element_ty == gl.uint8:
-                _widen(queues.keys, count, rows, live, CONFIG)
+                _widen(keys, count, rows, live, CONFIG)
             else:
-                _copy(queues.keys, count, rows, live)
+                _copy(keys, count, rows, live)
             count += 1

@@ -33,6 +33,7 @@ class Config(NamedTuple):
     # The fields of a `Pipeline`, for the Hopper kernel.
     stages: int = 0
     in_registers: bool = False
+    delayed: bool = False
     scorer_registers: int = 0
 
 
@@ -95,7 +96,7 @@ def load_features(
 
 @triton.jit
 def load_parts(view: View, rows: tl.tensor, live: tl.tensor, CONFIG: tl.constexpr) -> tl.tuple:
-    parts = (load_features(view, rows, live, 0, CONFIG.value_size, CONFIG.value_width),)
+    parts: tl.tuple = (load_features(view, rows, live, 0, CONFIG.value_size, CONFIG.value_width),)
     if CONFIG.rest_size > 0:
         STOP: tl.constexpr = CONFIG.value_size + CONFIG.rest_size
         parts += (load_features(view, rows, live, CONFIG.value_size, STOP, CONFIG.rest_width),)
@@ -167,3 +168,12 @@ def find_heads(number: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, tl.t
 def to_shift(lse: tl.tensor) -> tl.tensor:
     """What to subtract from a natural logit to get its weight's logarithm. A row without keys gets weights of 0."""
     return tl.where(lse == float("-inf"), float("inf"), lse)
+
+
+@triton.jit
+def load_rows_data(
+    lse: tl.tensor, deltas: tl.tensor, query: tl.tensor, heads: tl.tensor, CONFIG: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For the backward pass: each head's `to_shift` and delta."""
+    rows, exists = query * CONFIG.heads + heads, heads < CONFIG.heads
+    return to_shift(tl.load(lse + rows, exists, float("-inf"))), tl.load(deltas + rows, exists, 0.0)

@@ -1,4 +1,10 @@
-"""The jobs of the Hopper kernel, and the shared memory between its warpgroups."""
+"""The jobs of the Hopper kernels, and the shared memory between their warpgroups.
+
+One program stays on each multiprocessor, and takes jobs of 64 heads of one query in rotation. A job's result alone
+fills half of the registers, so four warpgroups have a task each. The *loader* gathers keys. The *scorer* multiplies
+them by the queries, and sends on *weights* for each tile. Two more warpgroups each multiply those by half of the
+features.
+"""
 
 from typing import NamedTuple
 
@@ -9,6 +15,7 @@ from ..._common.attention.splits import share_of
 from ..._common.rings import SWIZZLED, UNSWIZZLED, Ring, buffer, make_ring, stage
 from .operands import Table, View, find_heads
 
+HEADS = gl.constexpr(64)
 HALF = gl.constexpr(256)
 """Of the values' features."""
 _LOADER_THREADS = gl.constexpr(128)
@@ -38,12 +45,10 @@ class Tokens(NamedTuple):
     """Buffers for the rest of the features, if there are any."""
 
 
-class Queues(NamedTuple):
-    queries: Tokens
-    keys: Tokens
-    weights: Ring
+class Weights(NamedTuple):
+    ring: Ring
     factors: gl.shared_memory_descriptor
-    """One for each head, beside each stage of the weights."""
+    """One for each head, beside each stage."""
 
 
 @gluon.jit
@@ -57,36 +62,58 @@ def find_job(work: Work, number: gl.tensor, CONFIG: gl.constexpr) -> Job:
 def _make_tokens(
     DTYPE: gl.constexpr,
     ROWS: gl.constexpr,
+    REST: gl.constexpr,
     STAGES: gl.constexpr,
     WRITERS: gl.constexpr,
     READERS: gl.constexpr,
-    CONFIG: gl.constexpr,
 ) -> Tokens:
     halves = gl.allocate_shared_memory(DTYPE, [2 * STAGES, ROWS, HALF], SWIZZLED)
     rests: gl.tuple = ()
-    if CONFIG.rest_size > 0:
-        rests += (gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, CONFIG.rest_width], SWIZZLED),)
+    if REST > 0:
+        rests += (gl.allocate_shared_memory(DTYPE, [STAGES, ROWS, REST], SWIZZLED),)
     return Tokens(make_ring(halves, WRITERS, READERS, 2), rests)
 
 
 @gluon.jit
-def make_queues(q: View, pool: View, CONFIG: gl.constexpr) -> Queues:
-    gl.static_assert(CONFIG.value_size == 2 * HALF and CONFIG.block_heads == 64, "an adder holds 64 by 256 sums")
-    DTYPE: gl.constexpr = q.pointer.dtype.element_ty
-    KEY_WRITERS: gl.constexpr = 1 if pool.pointer.dtype.element_ty == gl.uint8 else _LOADER_THREADS
-    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * CONFIG.block_keys, 16)
-    weights = gl.allocate_shared_memory(DTYPE, [_WEIGHT_STAGES, CONFIG.block_heads, CONFIG.block_keys], LAYOUT)
-    return Queues(
-        _make_tokens(DTYPE, CONFIG.block_heads, 1, _LOADER_THREADS, 1, CONFIG),
-        _make_tokens(DTYPE, CONFIG.block_keys, CONFIG.stages, KEY_WRITERS, 2, CONFIG),
-        make_ring(weights, 1, 2),
-        gl.allocate_shared_memory(gl.float32, [_WEIGHT_STAGES, CONFIG.block_heads], UNSWIZZLED),
+def make_heads(view: View, REST: gl.constexpr, READERS: gl.constexpr) -> Tokens:
+    """For a job's queries, or for the gradient of its output."""
+    return _make_tokens(view.pointer.dtype.element_ty, HEADS, REST, 1, _LOADER_THREADS, READERS)
+
+
+@gluon.jit
+def make_keys(q: View, pool: View, READERS: gl.constexpr, CONFIG: gl.constexpr) -> Tokens:
+    gl.static_assert(CONFIG.value_size == 2 * HALF and CONFIG.block_heads == HEADS, "the tiles have fixed sizes")
+    WRITERS: gl.constexpr = 1 if pool.pointer.dtype.element_ty == gl.uint8 else _LOADER_THREADS
+    return _make_tokens(
+        q.pointer.dtype.element_ty, CONFIG.block_keys, CONFIG.rest_size, CONFIG.stages, WRITERS, READERS
     )
 
 
 @gluon.jit
+def make_weights(q: View, STEP: gl.constexpr) -> Weights:
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * STEP, 16)
+    tiles = gl.allocate_shared_memory(q.pointer.dtype.element_ty, [_WEIGHT_STAGES, HEADS, STEP], LAYOUT)
+    return Weights(make_ring(tiles, 1, 2), gl.allocate_shared_memory(gl.float32, [_WEIGHT_STAGES, HEADS], UNSWIZZLED))
+
+
+@gluon.jit
+def factors_of(weights: Weights, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return weights.factors.index(stage(weights.ring, count))
+
+
+@gluon.jit
 def parts_of(tokens: Tokens, count: gl.tensor) -> gl.tuple:
-    parts = (buffer(tokens.ring, count, 0), buffer(tokens.ring, count, 1))
+    parts: gl.tuple = (buffer(tokens.ring, count, 0), buffer(tokens.ring, count, 1))
     if len(tokens.rests) > 0:
         parts += (tokens.rests[0].index(stage(tokens.ring, count)),)
+    return parts
+
+
+@gluon.jit
+def resident_parts(tokens: Tokens, step: gl.tensor) -> gl.tuple:
+    """Of a ring of one stage. They seem to depend on `step`, or Triton would hold their descriptors in registers."""
+    buffers = tokens.ring.buffers
+    parts: gl.tuple = (buffers.index(step >> 31), buffers.index((step >> 31) + 1))
+    if len(tokens.rests) > 0:
+        parts += (tokens.rests[0].index(step >> 31),)
     return parts
