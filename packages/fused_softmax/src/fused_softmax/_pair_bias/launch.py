@@ -187,14 +187,12 @@ class _Batch:
         self, name: str, row: tuning.Pipeline, arguments: Sequence[Any], config: Config, resident: int, bias: Tensor
     ) -> None:
         batch, rows, heads, *_ = self._inputs.q.shape
-        tiles, programs = ceil_div(resident, PADDING), self._recorder.device.multiprocessors
-        jobs = batch * ceil_div(rows, 2) * heads * tiles
-        while 0 < resident % PADDING <= PADDING // 2 and math.gcd(programs, tiles) > 1:
-            programs -= 1  # Otherwise the same programs would get all the half-empty jobs.
+        programs = batch * heads * ceil_div(resident, PADDING)
+        splits = tuning.count_row_splits(programs, ceil_div(rows, 2), self._recorder.device.multiprocessors)
         stage_bytes = PADDING * (4 * config.width + 64 * bias.itemsize)
         row = row._replace(stages=min(row.stages, _RING_BYTES // stage_bytes))
         self._recorder.launch(
-            *(_find_kernel(name, "_sm90"), min(jobs, programs), *arguments, jobs, config._replace(**row._asdict())),
+            *(_find_kernel(name, "_sm90"), programs * splits, *arguments, splits, config._replace(**row._asdict())),
             num_warps=4,
             maxnreg=_FIRST_REGISTERS,
         )

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import torch
 
+from .._common.sizes import ceil_div
+
 
 class Tiles(NamedTuple):
     block_queries: int
@@ -21,6 +23,7 @@ class Pipeline(NamedTuple):
     """At most."""
     registers: int = 104
     """For each thread of the math warpgroups: 104 or 112. The loader gets what is left."""
+    stagger: int = 0
 
 
 class Problem(NamedTuple):
@@ -32,6 +35,8 @@ class Problem(NamedTuple):
 
 FEWEST_PIPELINED_LOGITS = 2**18
 """For each multiprocessor. With fewer, a Hopper kernel would end before it had earned its set-up."""
+SET_UP_JOBS = 0.3
+"""The time that a Hopper program takes to start and end."""
 # Wider heads would spill.
 PIPELINED_ATTEND = {32: Pipeline(step=64), 64: Pipeline(step=32)}
 PIPELINED_BACKWARD = {32: Pipeline(step=32)}
@@ -67,6 +72,15 @@ select_grad_kv = select_grad_q  # A sweep replaces one at a time.
 
 def select_grad_bias(problem: Problem) -> Tiles:
     return _portable(problem)
+
+
+def count_row_splits(programs: int, jobs: int, multiprocessors: int) -> int:
+    """For a Hopper kernel: into how many to split each of the `programs`, which have so many `jobs` each."""
+
+    def duration(splits: int) -> float:
+        return ceil_div(programs * splits, multiprocessors) * (ceil_div(jobs, splits) + SET_UP_JOBS)
+
+    return min(range(1, min(jobs, multiprocessors) + 1), key=duration)
 
 
 def _select(problem: Problem, pipelined: dict[int, Pipeline]) -> Tiles | Pipeline:

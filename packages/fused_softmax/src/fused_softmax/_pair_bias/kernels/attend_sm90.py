@@ -12,6 +12,8 @@ from .stages_sm90 import (
     Stages,
     Work,
     find_share,
+    find_work,
+    load_stops,
     pass_over_rest,
     resident_tokens,
     result_layout,
@@ -34,9 +36,9 @@ from .tiles import (
 def _attend(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
     out, statistics, scale = operands
     STEP: gl.constexpr = CONFIG.step
-    count = gl.to_tensor(0)
-    for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
-        share = find_share(work, number, GROUP, False)
+    count, stops = gl.to_tensor(0), load_stops(work, work.first_row)
+    for row in range(work.first_row, work.rows, work.row_step):
+        share, stops = find_share(work, row, stops, GROUP, False), load_stops(work, row + work.row_step)
         query_tile = take_resident(stages, count, GROUP, CONFIG)[0]
         count += 1
         # Each thread sums its own weights, which takes no exchange between threads.
@@ -66,7 +68,7 @@ def _attend(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr,
             store_statistics(statistics, share.place, work.resident_tokens, tokens, share.stop, row_max, row_sum)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "jobs"])
+@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
 def attend_kernel_sm90(
     q: View,
     k: View,
@@ -81,8 +83,8 @@ def attend_kernel_sm90(
     queries: gl.tensor,
     keys: gl.tensor,
     scale: gl.tensor,
-    jobs: gl.tensor,
+    splits: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    work, of_keys = Work(stops, jobs, rows, heads, queries, keys), Side((k, v), ((masks, 1),))
+    work, of_keys = find_work(stops, splits, rows, heads, queries, keys), Side((k, v), ((masks, 1),))
     run_partitions(_attend, (out, statistics, scale), work, Side((q,), ()), of_keys, bias, False, CONFIG)

@@ -12,6 +12,8 @@ from .stages_sm90 import (
     Stages,
     Work,
     find_share,
+    find_work,
+    load_stops,
     pass_over_rest,
     store_resident,
     streamed_bias,
@@ -33,9 +35,9 @@ from .tiles import (
 def _grad_kv(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
     grad_k, grad_v, scale = operands
     STEP: gl.constexpr = CONFIG.step
-    count = gl.to_tensor(0)
-    for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
-        share = find_share(work, number, GROUP, True)
+    count, stops = gl.to_tensor(0), load_stops(work, work.first_row)
+    for row in range(work.first_row, work.rows, work.row_step):
+        share, stops = find_share(work, row, stops, GROUP, True), load_stops(work, row + work.row_step)
         key_tile, mask = take_resident(stages, count, GROUP, CONFIG)
         values = take_resident(stages, count + 1, GROUP, CONFIG)[0]
         count += 2
@@ -64,7 +66,7 @@ def _grad_kv(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr
         store_resident(grad_v, share, work, gl.where(real, of_values, 0.0), CONFIG)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "jobs"])
+@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
 def grad_kv_kernel_sm90(
     q: View,
     k: View,
@@ -82,9 +84,9 @@ def grad_kv_kernel_sm90(
     queries: gl.tensor,
     keys: gl.tensor,
     scale: gl.tensor,
-    jobs: gl.tensor,
+    splits: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
     of_queries = Side((q, grad_out), ((statistics, 2), (statistics + padded(queries), 2), (deltas, 1)))
-    work, of_keys = Work(stops, jobs, rows, heads, keys, queries), Side((k, v), ((masks, 1),))
+    work, of_keys = find_work(stops, splits, rows, heads, keys, queries), Side((k, v), ((masks, 1),))
     run_partitions(_grad_kv, (grad_k, grad_v, scale), work, of_keys, of_queries, bias, True, CONFIG)

@@ -12,6 +12,8 @@ from .stages_sm90 import (
     Stages,
     Work,
     find_share,
+    find_work,
+    load_stops,
     pass_over_rest,
     resident_tokens,
     store_resident,
@@ -32,9 +34,9 @@ from .tiles import (
 def _grad_q(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
     grad_q, deltas, scale = operands
     STEP: gl.constexpr = CONFIG.step
-    count = gl.to_tensor(0)
-    for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
-        share = find_share(work, number, GROUP, False)
+    count, stops = gl.to_tensor(0), load_stops(work, work.first_row)
+    for row in range(work.first_row, work.rows, work.row_step):
+        share, stops = find_share(work, row, stops, GROUP, False), load_stops(work, row + work.row_step)
         query_tile, row_max = take_resident(stages, count, GROUP, CONFIG)
         grads, log_sum = take_resident(stages, count + 1, GROUP, CONFIG)
         outs = take_resident(stages, count + 2, GROUP, CONFIG)[0]
@@ -62,7 +64,7 @@ def _grad_q(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr,
         store_resident(grad_q, share, work, total * scale, CONFIG)
 
 
-@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "jobs"])
+@gluon.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
 def grad_q_kernel_sm90(
     q: View,
     k: View,
@@ -80,9 +82,9 @@ def grad_q_kernel_sm90(
     queries: gl.tensor,
     keys: gl.tensor,
     scale: gl.tensor,
-    jobs: gl.tensor,
+    splits: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
     of_queries = Side((q, grad_out, out), ((statistics, 2), (statistics + padded(queries), 2)))
-    work, of_keys = Work(stops, jobs, rows, heads, queries, keys), Side((k, v), ((masks, 1),))
+    work, of_keys = find_work(stops, splits, rows, heads, queries, keys), Side((k, v), ((masks, 1),))
     run_partitions(_grad_q, (grad_q, deltas, scale), work, of_queries, of_keys, bias, False, CONFIG)

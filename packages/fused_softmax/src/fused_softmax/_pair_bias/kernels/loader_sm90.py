@@ -7,7 +7,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from ..._common.rings import buffer, publish_copies, wait_free
-from .stages_sm90 import GROUPS, TILE, Job, Stages, Work, bias_buffer, find_job, make_stages, vector_buffer
+from .stages_sm90 import (
+    GROUPS,
+    TILE,
+    Stages,
+    Work,
+    bias_buffer,
+    count_steps,
+    load_stops,
+    make_stages,
+    place_of_row,
+    vector_buffer,
+)
 from .tiles import HIDDEN, Place, View, padded, token_addresses
 
 
@@ -62,11 +73,11 @@ def _copy_bias(target: gl.shared_memory_descriptor, start: gl.tensor, length: gl
 
 
 @gluon.jit
-def _load_masks(keys: Side, job: Job, work: Work, first: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+def _load_masks(keys: Side, places: gl.tuple, work: Work, first: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     """The keys' first vector, for both rows."""
     masks: gl.tuple = ()
     for row in gl.static_range(2):
-        start = _vector_start(keys.vectors[0], job.places[row], work.streamed_tokens, True)
+        start = _vector_start(keys.vectors[0], places[row], work.streamed_tokens, True)
         masks += (gl.load(start + first + _tile_tokens(CONFIG)),)
     return masks
 
@@ -82,14 +93,18 @@ def _load_jobs(
     CONFIG: gl.constexpr,
 ) -> None:
     ring, tokens, length, count = stages.ring, _tile_tokens(CONFIG), padded(work.streamed_tokens), gl.to_tensor(0)
-    for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
-        job = find_job(work, number, KEYS_RESIDENT)
+    matrix, stops = work.batch.to(gl.int64) * work.heads + work.head, load_stops(work, work.first_row)
+    bias_rows = bias + (matrix * padded(work.resident_tokens) + work.first) * length
+    for upper in range(work.first_row, work.rows, work.row_step):
+        steps = count_steps(work, work.first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT)
+        places = place_of_row(work, upper), place_of_row(work, upper + 1)
+        stops = load_stops(work, upper + work.row_step)
         if not KEYS_RESIDENT:  # A step ahead, since the copies wait for them.
-            masks = _load_masks(streamed, job, work, 0, CONFIG)
+            masks = _load_masks(streamed, places, work, 0, CONFIG)
         for tensor in gl.static_range(len(resident.views)):
             wait_free(ring, count)
             for group in gl.static_range(GROUPS):
-                place, first = job.places[group % 2], job.first + group // 2 * TILE
+                place, first = places[group % 2], work.first + group // 2 * TILE
                 live = tokens < work.resident_tokens - first
                 _copy_tile(buffer(ring, count, group), resident.views[tensor], place, first, live, CONFIG)
                 if tensor < len(resident.vectors):
@@ -98,26 +113,22 @@ def _load_jobs(
             publish_copies(ring, count)
             count += 1
 
-        matrix = job.places[0].batch.to(gl.int64) * work.heads + job.places[0].head
-        bias_rows = bias + (matrix * padded(work.resident_tokens) + job.first) * length
-        for step in range(job.steps):
+        for step in range(steps):
             if KEYS_RESIDENT:
                 lives = (tokens < work.streamed_tokens - step * TILE, tokens < work.streamed_tokens - step * TILE)
             else:
                 lives = (masks[0] != HIDDEN, masks[1] != HIDDEN)
-                masks = _load_masks(streamed, job, work, gl.minimum(step + 1, job.steps - 1) * TILE, CONFIG)
+                masks = _load_masks(streamed, places, work, gl.minimum(step + 1, steps - 1) * TILE, CONFIG)
             wait_free(ring, count)
             for half in gl.static_range(2):
                 _copy_bias(bias_buffer(stages, count, half), bias_rows + (half * length + step) * TILE, length)
             for row in gl.static_range(2):
                 for index in gl.static_range(len(streamed.vectors)):
-                    start = _vector_start(
-                        streamed.vectors[index], job.places[row], work.streamed_tokens, not KEYS_RESIDENT
-                    )
+                    start = _vector_start(streamed.vectors[index], places[row], work.streamed_tokens, not KEYS_RESIDENT)
                     _copy_vector(vector_buffer(stages, count, 2 * index + row), start + step * TILE)
                 for index in gl.static_range(2):
                     target = buffer(ring, count, 2 * index + row)
-                    _copy_tile(target, streamed.views[index], job.places[row], step * TILE, lives[row], CONFIG)
+                    _copy_tile(target, streamed.views[index], places[row], step * TILE, lives[row], CONFIG)
             publish_copies(ring, count)
             count += 1
 
@@ -127,6 +138,9 @@ def _call(
     math: gl.constexpr, stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     """A partition cannot be a function that came as an argument."""
+    if CONFIG.stagger > 0 and GROUP > 0:
+        delay = gl.to_tensor(CONFIG.stagger * GROUP)
+        gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [delay], gl.int32, False, 1)
     math(stages, work, operands, GROUP, CONFIG)
 
 

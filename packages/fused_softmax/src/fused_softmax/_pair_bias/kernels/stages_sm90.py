@@ -2,7 +2,7 @@
 
 With narrow heads, reading from L2 is what takes the time. So a *job* is 128 *resident* tokens of one head in two rows:
 both rows share each tile of the bias, and both halves of the tokens share each *streamed* tile of the other side. Four
-math warpgroups take a half and a row each. One program stays on each multiprocessor, and takes jobs in rotation.
+math warpgroups take a half and a row each. A program keeps its head and tokens, and walks one split of the rows.
 
 A job's items in the ring are first one for each resident tensor, with a tile for each GROUP, and then one for each 64
 streamed tokens. A *vector* has a float32 for each token of a tile.
@@ -30,20 +30,18 @@ class Stages(NamedTuple):
 
 
 class Work(NamedTuple):
+    """One program's."""
+
+    batch: gl.tensor
+    head: gl.tensor
+    first: gl.tensor
+    first_row: gl.tensor
+    row_step: gl.tensor
     stops: gl.tensor
-    jobs: gl.tensor
     rows: gl.tensor
     heads: gl.tensor
     resident_tokens: gl.tensor
     streamed_tokens: gl.tensor
-
-
-class Job(NamedTuple):
-    places: tuple[Place, Place]
-    """If the last row has no partner, both are that row."""
-    first: gl.tensor
-    stops: tuple[gl.tensor, gl.tensor]
-    steps: gl.tensor
 
 
 class Share(NamedTuple):
@@ -94,13 +92,32 @@ def bias_buffer(stages: Stages, count: gl.tensor, HALF: gl.constexpr) -> gl.shar
 
 
 @gluon.jit
-def _divmod(dividend: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    quotient = (gl.cast(dividend, gl.uint32) // gl.cast(divisor, gl.uint32)).to(gl.int32)
-    return quotient, dividend - quotient * divisor
+def find_work(
+    stops: gl.tensor, splits: gl.tensor, rows: gl.tensor, heads: gl.tensor, resident: gl.tensor, streamed: gl.tensor
+) -> Work:
+    """Programs that run together read the same rows."""
+    tiles = gl.cdiv(resident, 2 * TILE)
+    number, first = gl.program_id(0) // tiles, gl.program_id(0) % tiles * (2 * TILE)
+    batch, split, head = number // heads // splits, number // heads % splits, number % heads
+    return Work(batch, head, first, 2 * split, 2 * splits, stops, rows, heads, resident, streamed)
 
 
 @gluon.jit
-def _count_steps(work: Work, first: gl.tensor, stop: gl.tensor, KEYS_RESIDENT: gl.constexpr) -> gl.tensor:
+def place_of_row(work: Work, row: gl.tensor) -> Place:
+    """The last row stands in for any beyond it."""
+    return place_of(work.batch, gl.minimum(row, work.rows - 1), work.head, work.rows, work.heads)
+
+
+@gluon.jit
+def load_stops(work: Work, row: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Those of a job's two rows. Fetch them a job ahead, since it cannot start without them."""
+    return gl.load(work.stops + place_of_row(work, row).batch_row), gl.load(
+        work.stops + place_of_row(work, row + 1).batch_row
+    )
+
+
+@gluon.jit
+def count_steps(work: Work, first: gl.tensor, stop: gl.tensor, KEYS_RESIDENT: gl.constexpr) -> gl.tensor:
     if KEYS_RESIDENT:
         streamed = gl.where(first < stop, work.streamed_tokens, 0)
     else:
@@ -109,23 +126,20 @@ def _count_steps(work: Work, first: gl.tensor, stop: gl.tensor, KEYS_RESIDENT: g
 
 
 @gluon.jit
-def find_job(work: Work, number: gl.tensor, KEYS_RESIDENT: gl.constexpr) -> Job:
-    number, tile = _divmod(number, gl.cdiv(work.resident_tokens, 2 * TILE))
-    number, head = _divmod(number, work.heads)
-    batch, pair = _divmod(number, gl.cdiv(work.rows, 2))
-    upper = place_of(batch, 2 * pair, head, work.rows, work.heads)
-    lower = place_of(batch, gl.minimum(2 * pair + 1, work.rows - 1), head, work.rows, work.heads)
-    first, stops = tile * (2 * TILE), (gl.load(work.stops + upper.batch_row), gl.load(work.stops + lower.batch_row))
-    return Job((upper, lower), first, stops, _count_steps(work, first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT))
-
-
-@gluon.jit
-def find_share(work: Work, number: gl.tensor, GROUP: gl.constexpr, KEYS_RESIDENT: gl.constexpr) -> Share:
-    job = find_job(work, number, KEYS_RESIDENT)
-    place, first = job.places[GROUP % 2], job.first + GROUP // 2 * TILE
-    exists = place.row % 2 == GROUP % 2
-    stop = gl.where(exists, job.stops[GROUP % 2], 0)
-    return Share(place, first, exists, stop, _count_steps(work, first, stop, KEYS_RESIDENT), job.steps)
+def find_share(work: Work, row: gl.tensor, stops: gl.tuple, GROUP: gl.constexpr, KEYS_RESIDENT: gl.constexpr) -> Share:
+    first, exists = work.first + GROUP // 2 * TILE, row + GROUP % 2 < work.rows
+    stop, job_steps = (
+        gl.where(exists, stops[GROUP % 2], 0),
+        count_steps(work, work.first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT),
+    )
+    return Share(
+        place_of_row(work, row + GROUP % 2),
+        first,
+        exists,
+        stop,
+        count_steps(work, first, stop, KEYS_RESIDENT),
+        job_steps,
+    )
 
 
 @gluon.jit
