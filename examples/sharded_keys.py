@@ -45,7 +45,7 @@ def check(mesh: DeviceMesh) -> None:
     expected.backward(grad)
 
     placed = ((q, Replicate()), (k, Shard(1)), (v, Shard(1)))
-    shards = [distribute_tensor(x, mesh, [placement]).requires_grad_() for x, placement in placed]
+    shards = [distribute_tensor(x.requires_grad_(), mesh, [placement]) for x, placement in placed]
     out = attend_to_sharded_keys(shards[0], shards[1], shards[2], distribute_tensor(key_mask, mesh, [Shard(1)]))
     out.backward(grad)
 

@@ -60,6 +60,7 @@ def normalise_and_rotate(
     k_weight: Tensor | None,
     cos: Tensor,
     sin: Tensor,
+    /,
     **options: Any,
 ) -> _Pair:
     def one(name: str, x: Tensor, weight: Tensor | None) -> Tensor:
@@ -73,7 +74,13 @@ def normalise_and_rotate(
 
 
 def rotate_in_place(
-    function: Callable[..., None], query: Tensor, key: Tensor | None, cache: Tensor, positions: Tensor, **options: Any
+    function: Callable[..., None],
+    query: Tensor,
+    key: Tensor | None,
+    cache: Tensor,
+    positions: Tensor,
+    /,
+    **options: Any,
 ) -> None:
     def one(name: str, x: Tensor) -> None:
         def run(**local: Any) -> None:
