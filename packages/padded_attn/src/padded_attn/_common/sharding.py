@@ -129,7 +129,7 @@ class _Split:
         if self.coordinate is None:
             raise ValueError(f"this rank is not in the mesh of {sharded[0].name}, {self.mesh}")
         if (dims := self._mesh_dims("heads")) and self.sizes["heads"]:
-            start, stop = self._stretch(self.sizes["heads"], dims, [size - 1 for size in self.mesh.shape])
+            start, stop = self._stretch(self.sizes["heads"], dims, {dim: self.mesh.size(dim) - 1 for dim in dims})
             if start == stop:
                 raise ValueError(f"sharding the {self.sizes['heads']} heads of {inputs[0].name} leaves a rank none")
 
@@ -156,7 +156,7 @@ class _Split:
         """Where a rank's shard of an axis starts and stops. `Shard` divides as `torch.chunk` does."""
         start, stop = 0, size
         for dim in dims:
-            chunk = -((start - stop) // self.mesh.shape[dim])
+            chunk = -((start - stop) // self.mesh.size(dim))
             start, stop = min(start + coordinate[dim] * chunk, stop), min(start + (coordinate[dim] + 1) * chunk, stop)
         return start, stop
 
@@ -198,7 +198,7 @@ class _Split:
         for index, axis in enumerate(each.axes):
             if dims := self._mesh_dims(axis):
                 if each.tensor.shape[index] != self.sizes[axis] or each.mesh_dims(index) not in ([], dims):
-                    for ranks in product(*[range(self.mesh.shape[dim]) for dim in dims]):
+                    for ranks in product(*[range(self.mesh.size(dim)) for dim in dims]):
                         self._needed(each, index, dict(zip(dims, ranks, strict=True)))
                 offset, length = self._needed(each, index, self.coordinate)
                 if length != x.shape[index]:
