@@ -136,7 +136,7 @@ class _Split:
     def _add(self, each: _Input, dim: int, placement: Any) -> None:
         from torch.distributed.tensor import Shard
 
-        axis = each.axes[placement.dim] if type(placement) is Shard else _WHOLE
+        axis = each.axes[placement.dim] if isinstance(placement, Shard) else _WHOLE
         if axis not in self.sizes:
             allowed = [f"Shard({index}) for {name}" for index, name in enumerate(each.axes) if name in self.sizes]
             raise ValueError(
