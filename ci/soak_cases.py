@@ -308,6 +308,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "five matmuls, heads of 80": partial(_padded_fused, 80),
         "five matmuls, heads of 128": partial(_padded_fused, 128),
         "segments and a window": partial(_padded_segments, _BF16, 16, 1280, 128),
+        "segments and a window, heads of 64": partial(_padded_segments, _BF16, 48, 1024, 64),
         "segments and a window, portable": partial(_padded_segments, _BF16, 16, 192, 64),
         "softcap, sinks, bias and dropout, heads of 64": partial(_padded_logit_options, _BF16, 64, 256, 64),
         "softcap, sinks, bias and dropout, heads of 128": partial(_padded_logit_options, _FP16, 4, 1280, 128),

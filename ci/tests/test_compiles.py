@@ -28,12 +28,15 @@ from unittest import mock
 from kernel_shared.compile_only import compiling_for
 
 PACKED = "packed" in sys.argv
+loading_threads = set()
 
 def compile_nothing(source, **_):
     compiles.append((source.name, threading.current_thread()))
     source.make_ir()
     time.sleep(0.1)
-    return mock.MagicMock()
+    kernel = mock.MagicMock()
+    kernel.__getitem__.side_effect = lambda _: loading_threads.add(threading.current_thread()) or mock.MagicMock()
+    return kernel
 
 def train(name, tokens, size):
     batch = 1 if PACKED else 2
@@ -58,6 +61,7 @@ for gpu, size in (("sm90", 64), ("sm90", 128), ("sm86", 128)):
         for tokens in (*range(2, 300, 5), 64, 128, 256, 1024, 1025, 5000):
             train(sys.argv[1], tokens, size)
             assert not compiles, (gpu, size, tokens, compiles)
+assert loading_threads == {threading.main_thread()}, "kernels that load side by side can swap their launchers"
 """
 
 WITH_FAULTS = """

@@ -25,15 +25,14 @@ def compile_launches(recorder: Recorder, device: torch.device) -> list[Any]:
     if not internals.is_known_triton():
         return [_load(_warm_up(launch)) for launch in recorder.launches]
     variants = _variants(recorder)
-    if None not in (kernels := [_COMPILED.get(variant) for variant, _ in variants]):
-        return kernels
-    later = Recorder(recorder.device, recorder.for_autograd)
-    for launcher in recorder.expected:
-        launcher(later)
-    with contextlib.suppress(RuntimeError):  # Python starts no pool of threads once the main one has returned.
-        _compile_side_by_side(dict(variants + _variants(later)), device)
+    if any(variant not in _COMPILED for variant, _ in variants):
+        later = Recorder(recorder.device, recorder.for_autograd)
+        for launcher in recorder.expected:
+            launcher(later)
+        with contextlib.suppress(RuntimeError):  # Python starts no pool of threads once the main one has returned.
+            _compile_side_by_side(dict(variants + _variants(later)), device)
     # Whatever failed there is tried again here, where its error reaches the caller.
-    return [_COMPILED.get(variant) or _load(_warm_up(launch)) for variant, launch in variants]
+    return [_load(_COMPILED.get(variant) or _warm_up(launch)) for variant, launch in variants]
 
 
 def _variants(recorder: Recorder) -> list[tuple[Hashable, Launch]]:
@@ -47,7 +46,8 @@ def _compile_side_by_side(launches: dict[Hashable, Launch], device: torch.device
                 internals.after_front_end(launches[variant].kernel, turn_ended.set)
                 kernel = _warm_up(launches[variant])
                 turn_ended.set()  # A kernel from the disk cache never met the front end.
-                _COMPILED[variant] = _load(kernel)
+                internals.build_launcher(kernel)
+                _COMPILED[variant] = kernel
         finally:
             turn_ended.set()
 
@@ -63,6 +63,10 @@ def _warm_up(launch: Launch) -> Any:
 
 
 def _load(kernel: Any) -> Any:
-    """In Triton 3.6 this builds a C module too."""
+    """Never on two threads at once.
+
+    Triton 3.6 imports every kernel's launcher under one name. Python gives all those that it has seen before the same
+    module object, so a thread could take another's function from it.
+    """
     kernel[1, 1, 1]
     return kernel

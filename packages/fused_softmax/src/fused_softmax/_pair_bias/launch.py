@@ -192,7 +192,9 @@ class _Batch:
         stage_bytes = PADDING * (4 * config.width + 64 * bias.itemsize)
         row = row._replace(stages=min(row.stages, _RING_BYTES // stage_bytes))
         self._recorder.launch(
-            *(_find_kernel(name, "_sm90"), programs * splits, *arguments, splits, config._replace(**row._asdict())),
+            _find_kernel(name, "_sm90"),
+            programs * splits,
+            *(*arguments, splits, config._replace(**row._asdict())),
             num_warps=4,
             maxnreg=_FIRST_REGISTERS,
         )

@@ -171,6 +171,13 @@ def after_front_end(kernel: Any, notify: Callable[[], None]) -> None:
     kernel.compile = compile_and_notify
 
 
+def build_launcher(kernel: Any) -> None:
+    """In Triton 3.6, this leaves a compiled kernel's C module in the disk cache, for loading it to find."""
+    from triton.runtime import driver
+
+    driver.active.launcher_cls(kernel.src, kernel.metadata)
+
+
 def direct_launch(
     kernel: Any, grid: tuple[int, ...], arguments: tuple[Any, ...]
 ) -> tuple[Callable[..., None], tuple[Any, ...]] | None:
