@@ -134,6 +134,13 @@ def _rotary(package: Any, every_row: bool) -> None:
         torch.cat(package.apply_rotary_pos_emb(q, k, table[:, :rotated], table[:, :rotated]), 2).sum().backward()
     torch.cat(package.rms_norm_rotary(q, k, weight, weight, table, table), 2).sum().backward()
     package.rotary_embedding(torch.zeros(40, dtype=torch.int64), q[0].detach(), None, 128, table, is_neox=False)
+    turned, positions = q[0].clone(), torch.zeros(40, dtype=torch.int64)
+    package.rotary_embedding(positions, turned, None, 128, table[:, :32], rope_dim_offset=80, inverse=True)
+    turned.sum().backward()
+    if every_row:  # Adjacent pairs with a float32 angle for each feature, as a patched Flux has.
+        wide = table.float()
+        rotated_q, rotated_k = torch.ops.rotary.norm_and_rotate(q, k, weight, weight, wide, wide, True, 1e-6, False)
+        torch.cat((rotated_q, rotated_k), 2).sum().backward()
 
 
 CALLS: dict[str, Callable[[Any, bool], None]] = {

@@ -18,7 +18,7 @@ from kernel_shared.testing import output_and_grads
 from padded_attn import packed_attention, padded_attention, paged_attention
 from padded_attn._attention.dropout import draw_noise
 from padded_attn.integrations.flash_attn import flash_attn_with_kvcache
-from rotary import apply_rotary_pos_emb, rms_norm_rotary
+from rotary import apply_rotary_pos_emb, rms_norm_rotary, rotary_embedding
 
 Call: TypeAlias = Callable[[], Any]
 """Returns a nest of tensors, which the soak overwrites."""
@@ -202,6 +202,19 @@ def _rotation(*, norm: bool) -> Call:
     return _training(lambda q: apply_rotary_pos_emb(q, None, cos, sin)[0], q)
 
 
+def _rotation_from_an_offset() -> Call:
+    q, cache = torch.randn(2048, 8, 128, dtype=_BF16), torch.randn(2048, 32, dtype=_BF16)
+    positions = torch.randperm(2048)
+
+    def rotate(q: Tensor) -> Tensor:
+        q, in_place = q.clone(), q.detach().clone()
+        for x in (q, in_place):
+            rotary_embedding(positions, x, None, 128, cache, rope_dim_offset=80, inverse=True)
+        return q + in_place
+
+    return _training(rotate, q)
+
+
 def _by_shape(make: Callable[..., Call]) -> dict[str, Callable[[], Call]]:
     return {
         f"{str(dtype).removeprefix('torch.')}, B={batch}, T={tokens}, heads of {size}": partial(
@@ -270,5 +283,9 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "paged": partial(_paged, 128),
         "paged, with a window": partial(_paged, 64, window=(500, 0)),
     },
-    "rotary": {"rotation": partial(_rotation, norm=False), "norm": partial(_rotation, norm=True)},
+    "rotary": {
+        "rotation": partial(_rotation, norm=False),
+        "norm": partial(_rotation, norm=True),
+        "from an offset": _rotation_from_an_offset,
+    },
 }

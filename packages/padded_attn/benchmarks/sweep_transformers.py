@@ -13,10 +13,10 @@ from unittest import mock
 
 import torch
 import transformers
-from tiny_models import build, candidates, padded_batch
 from torch import Tensor
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
+from kernel_shared.tiny_models import build, candidates, padded_batch
 from padded_attn.integrations import transformers as integration
 
 TOLERANCE = 1e-3

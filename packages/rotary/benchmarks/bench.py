@@ -29,7 +29,8 @@ def liger(workload: Workload) -> Callable[[], Any]:
 
 def copy(workload: Workload) -> Callable[[], Any]:
     q, k, _, _ = workload.inputs()
-    return torch.cat((q, k), -2).clone
+    # In place, only the features that rotate are read and written.
+    return torch.cat([x[..., : workload.rotated if workload.call == "positions" else None] for x in (q, k)], -2).clone
 
 
 def norm_then_liger(q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor) -> Any:

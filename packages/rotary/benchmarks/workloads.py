@@ -19,11 +19,15 @@ class Workload(NamedTuple):
     interleaved: bool = False
     layout: Literal["", "fused QKV", "heads first"] = ""
     call: Literal["", "in place", "backward", "positions", "norm", "norm backward"] = ""
+    offset: int = 0
+    inverse: bool = False
 
     def __str__(self) -> str:
         shape = f"T={self.tokens}, {self.q_heads}/{self.k_heads} heads of {self.head_size}"
         rotated = f"{self.rotated} rotated" if self.rotated else ""
-        return ", ".join(filter(None, (shape, rotated, "interleaved" * self.interleaved, self.layout, self.call)))
+        rotated += f" from {self.offset}" if self.offset else ""
+        details = ("interleaved" * self.interleaved, self.layout, self.call, "inverse" * self.inverse)
+        return ", ".join(filter(None, (shape, rotated, *details)))
 
     def inputs(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         heads = [self.q_heads, self.k_heads, self.k_heads]
@@ -59,6 +63,9 @@ FORMS = [
     LARGE[0]._replace(call="in place"),
     LARGE[0]._replace(call="backward"),
     POSITIONS,
+    POSITIONS._replace(inverse=True),
+    Workload(16384, 64, 1, 512, rotated=64, interleaved=True, call="positions", offset=448),
+    Workload(16384, 64, 1, 128, rotated=64, interleaved=True, call="positions", offset=64, inverse=True),
 ]
 NORM = LARGE[0]._replace(call="norm")
 NORM_BACKWARD = LARGE[0]._replace(call="norm backward")
@@ -76,9 +83,12 @@ def ours(workload: Workload) -> Callable[[], Any]:
         cache = torch.cat((cos[0, :, :pairs], sin[0, :, :pairs]), 1)
         positions = torch.randperm(workload.tokens, device="cuda")
         query, key = q[0].flatten(1), k[0].flatten(1)
+        offset, inverse, is_neox = workload.offset, workload.inverse, not workload.interleaved
 
         def rotate() -> tuple[Tensor, Tensor]:
-            rotary_embedding(positions, query, key, workload.head_size, cache, not workload.interleaved)
+            rotary_embedding(
+                positions, query, key, workload.head_size, cache, is_neox, rope_dim_offset=offset, inverse=inverse
+            )
             return query, key
 
         return rotate

@@ -8,15 +8,16 @@ from kernel_shared.testing import assert_same_bits, output_and_grads, scrambled,
 from rotary import rotary_embedding
 
 
-def by_formula(x, positions, cache, is_neox=True, size=32):
+def by_formula(x, positions, cache, is_neox=True, size=32, offset=0):
     heads = x.reshape(*positions.shape, -1, size).clone()
     width = cache.shape[1]
     cos, sin = cache[positions].unsqueeze(-2).chunk(2, -1)
     first, second = (
         (slice(width // 2), slice(width // 2, width)) if is_neox else (slice(0, width, 2), slice(1, width, 2))
     )
-    a, b = heads[..., first], heads[..., second]
-    heads[..., first], heads[..., second] = a * cos - b * sin, b * cos + a * sin
+    turning = heads[..., offset:]
+    a, b = turning[..., first], turning[..., second]
+    turning[..., first], turning[..., second] = a * cos - b * sin, b * cos + a * sin
     return heads.view(x.shape)
 
 
@@ -34,8 +35,8 @@ def rotate_fused(positions, qkv, cache, **options):
     return qkv
 
 
-def expected_fused(positions, qkv, cache, is_neox=True):
-    return torch.cat((by_formula(qkv[..., :192], positions, cache, is_neox), qkv[..., 192:]), -1)
+def expected_fused(positions, qkv, cache, is_neox=True, offset=0):
+    return torch.cat((by_formula(qkv[..., :192], positions, cache, is_neox, offset=offset), qkv[..., 192:]), -1)
 
 
 @pytest.mark.parametrize("is_neox", [True, False])
@@ -49,6 +50,30 @@ def test_slices_of_a_fused_projection(device, backend, is_neox, lead, width, dty
         qkv = qkv.to(dtype)
         expected = expected_fused(positions, qkv, cache, is_neox)
         assert_same_bits(rotate_fused(positions, qkv, cache, is_neox=is_neox, backend=backend), expected)
+
+
+def turned_back(cache):
+    cos, sin = cache.chunk(2, 1)
+    return torch.cat((cos, -sin), 1)
+
+
+@pytest.mark.parametrize("is_neox", [True, False])
+@pytest.mark.parametrize(("offset", "inverse"), [(20, False), (0, True), (7, True)])
+def test_an_offset_and_the_inverse(device, backend, is_neox, offset, inverse):
+    positions, qkv, cache = random_inputs(device, width=12, dtype=torch.float32)
+    grad, (ahead, back) = torch.randn_like(qkv), (cache, turned_back(cache))[:: -1 if inverse else 1]
+    expected = [expected_fused(positions, x, table, is_neox, offset) for x, table in ((qkv, ahead), (grad, back))]
+    options = {"is_neox": is_neox, "rope_dim_offset": offset, "inverse": inverse, "backend": backend}
+    actual = output_and_grads(lambda x: rotate_fused(positions, x.clone(), cache, **options), [qkv], grad)
+    assert_same_bits(actual, expected)
+    assert_same_bits(rotate_fused(positions, qkv, cache, **options), expected[0])
+
+
+def test_compile_keeps_the_offset_and_the_inverse(device):
+    positions, qkv, cache = random_inputs(device, width=12)
+    expected = expected_fused(positions, qkv, turned_back(cache), offset=20)
+    testing.compiled(lambda *tensors: rotate_fused(*tensors, rope_dim_offset=20, inverse=True))(positions, qkv, cache)
+    assert_same_bits(qkv, expected)
 
 
 def test_any_strides_without_keys(device, backend):
@@ -98,7 +123,7 @@ def test_gradient(device, backend):
     positions, qkv, cache = random_inputs(device, dtype=torch.float32)
     grad = torch.randn_like(qkv)
     actual = output_and_grads(lambda x: rotate_fused(positions, x.clone(), cache, backend=backend), [qkv], grad)
-    inverse = torch.cat((cache[:, :16], -cache[:, 16:]), 1)
+    inverse = turned_back(cache)
     assert_same_bits(actual, [expected_fused(positions, qkv, cache), expected_fused(positions, grad, inverse)])
 
 
@@ -135,12 +160,16 @@ def test_graph_replay_sees_new_positions(device):
         ("cos_sin_cache", lambda x: x[:, :7], ValueError, "even R"),
         ("cos_sin_cache", lambda x: x.requires_grad_(), ValueError, "must not require a gradient"),
         ("is_neox", int, TypeError, "is_neox must be a bool"),
+        ("inverse", int, TypeError, "inverse must be a bool"),
+        ("rope_dim_offset", float, TypeError, "rope_dim_offset must be an int"),
+        ("rope_dim_offset", lambda _: -2, ValueError, "rope_dim_offset must be at least 0"),
+        ("rope_dim_offset", lambda _: 2, ValueError, "rope_dim_offset must be at most head_size - R = 32 - 32"),
     ],
 )
 def test_refusals_even_after_a_good_call(device, name, change, error, message):
     positions, qkv, cache = random_inputs(device)
     arguments = {"positions": positions, "query": qkv[:, :128], "key": qkv[:, 128:192]}
-    arguments |= {"head_size": 32, "cos_sin_cache": cache, "is_neox": True}
+    arguments |= {"head_size": 32, "cos_sin_cache": cache, "is_neox": True, "rope_dim_offset": 0, "inverse": False}
     rotary_embedding(**arguments)
     with pytest.raises(error, match=message):
         rotary_embedding(**arguments | {name: change(arguments[name])})

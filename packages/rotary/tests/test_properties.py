@@ -47,10 +47,15 @@ def test_positions(draws, device):
     positions[0, 0] = draws.choice(0, torch.iinfo(positions.dtype).min, torch.iinfo(positions.dtype).max)
     cache = torch.randn(rows, rotated, device=device).to(draws.form(q.dtype, q.dtype, torch.float32))
     (positions, cache), is_neox = draws.relaid(positions, cache), draws.form(False, True)
+    spare = q.shape[3] - rotated
+    options = {"rope_dim_offset": draws.form(0, spare // 2, spare), "inverse": draws.form(False, True)}
     expected = q.clone(), k.clone()
-    reference.rotary_embedding(positions, *expected, q.shape[3], cache, is_neox)
-    rotary_embedding(positions, q, k, q.shape[3], cache, is_neox, backend="triton")
-    assert_same_bits((q, k), expected)
+    reference.rotary_embedding(positions, *expected, q.shape[3], cache, is_neox, **options)
+    # With a gradient, the kernel writes new tensors, and so copies the features that do not rotate.
+    traced = [x.detach().requires_grad_().clone() for x in (q, k)]
+    for states in (traced, (q, k)):
+        rotary_embedding(positions, *states, q.shape[3], cache, is_neox, **options, backend="triton")
+        assert_same_bits(tuple(x.detach() for x in states), expected)
 
 
 def test_norm(draws, device):

@@ -59,7 +59,7 @@ def test_every_parameter_of_the_rotation_by_position_counts(device, needs_grad):
         tables = {"positions": torch.randperm(50, device=device)[:5], "cos_sin_cache": torch.randn(50, 16).to(device)}
         return {"query": query, "key": key, "head_size": head_size, "is_neox": is_neox, **tables}
 
-    assert_every_parameter_counts(on_copies, draw(32, True), draw(16, False))
+    assert_every_parameter_counts(on_copies, draw(32, True), draw(16, False) | {"rope_dim_offset": 8, "inverse": True})
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -10,7 +10,8 @@ import torch
 from kernel_shared import assert_close
 from kernel_shared.testing import assert_same_bits, recorded_preparations
 from rotary.integrations._probe import identify
-from rotary.integrations.transformers import _Rotation, patch
+from rotary.integrations._rotation import Rotation
+from rotary.integrations.transformers import Patch, patch
 
 transformers = pytest.importorskip("transformers")
 
@@ -29,6 +30,7 @@ FAMILIES = {
     "Glm": GROUPED,
     "GptOss": GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1, "experts_implementation": "eager"},
     "DeepseekV3": LATENT,
+    "NanoChat": {"num_key_value_heads": 1},
 }
 
 
@@ -76,7 +78,7 @@ def test_outputs_and_gradients(small, tokens, launched, family, dtype):
 @pytest.mark.parametrize("head_axis", [1, 2])
 def test_a_repeated_call_makes_no_views_and_any_gradient_flows(device, head_axis):
     original = transformers.models.llama.modeling_llama.apply_rotary_pos_emb
-    ours = _Rotation("layer", set(), original, *identify(original))
+    ours = Rotation("layer", Patch(), original, {(True, axis): identify(original, (True, axis)) for axis in (1, 2)})
     # With as many heads as tokens, only the head axis tells the two calls apart.
     q, k = (torch.randn(2, 3, 3, 8, device=device, requires_grad=True) for _ in range(2))
     tables, grads = torch.randn(2, 2, 3, 8, device=device), torch.randn(2, 2, *q.shape, device=device).unbind()
@@ -212,12 +214,6 @@ def test_only_the_function_that_a_flag_chooses_counts(small, tokens, launched, m
     assert ("apply_rotary_pos_emb_interleave did not match" in str(change)) == interleave
 
 
-def test_a_call_with_another_head_axis_is_left_alone(device):
-    config = transformers.PixtralVisionConfig(**SMALL, image_size=32)
-    change = patch(transformers.AutoModel.from_config(config).to(device))
-    assert not change.patched and "arguments that the probe does not cover" in str(change)
-
-
 def test_fewer_queries_than_keys(device, launched):
     config = transformers.MuseGlimmerAssistantConfig(**SMALL | GROUPED, target_layer_ids=[0])
     model = transformers.AutoModel.from_config(config).to(device)
@@ -247,8 +243,8 @@ def test_a_model_that_has_yet_to_be_moved(small, tokens, launched, monkeypatch, 
         ("return rotate(q, k, cos, sin, unsqueeze_dim=self.axis)", "patched"),
         ("return (q, k) if self.off else rotate(q, k, cos, sin)", "patched"),
         ("if self.off and q.ndim: return rotate(q, k, cos, sin)", "left_alone"),
-        ("return rotate(q, k, cos, sin, 1)", "left_alone"),
-        ("return rotate(q, k, cos=cos, sin=sin)", "left_alone"),
+        ("return rotate(q, k, cos, sin, 1)", "patched"),
+        ("return rotate(q, k, sin=sin, cos=cos)", "patched"),
         ("return rotate(q, k, *(cos, sin))", "conditional"),
         ("if self.training: return rotate(q, k, cos, sin)", "conditional"),
         ("if self.children(): return rotate(q, k, cos, sin)", "conditional"),
@@ -289,17 +285,16 @@ def test_results_suit_fused_attention_when_features_are_strided(small, tokens, l
     assert launched and strides == [(1, 1)] * 2
 
 
-@pytest.mark.parametrize("family", ["NanoChat", "GPTJ"])
-def test_other_conventions_are_left_alone(small, family):
-    change = patch(small(family))
-    assert not change.patched and "did not match" in str(change)
+def test_a_rotation_in_a_method_is_left_alone(small):
+    change = patch(small("RoFormer", is_decoder=True))
+    assert not change.patched and "rotates in a method" in str(change)
 
 
 def test_a_changed_function_is_noticed(small, monkeypatch):
     model = small()
     source = sys.modules[type(model).__module__]
     original = source.apply_rotary_pos_emb
-    monkeypatch.setattr(source, "apply_rotary_pos_emb", lambda q, k, cos, sin: original(q, k, cos, -sin))
+    monkeypatch.setattr(source, "apply_rotary_pos_emb", lambda q, k, cos, sin: original(q, k, cos, 2 * sin))
     assert list(patch(model).left_alone) == ["model.layers.0.self_attn"]
 
 

@@ -52,6 +52,21 @@ def gpu_us(call: Callable[[], object]) -> float:
     return gpu_ms(call) * 1e3
 
 
+def busy_ms(call: Callable[[], object], *, calls: int = 3) -> float:
+    """The sum of the times of `call`'s kernels and copies, for a call with too many launches to hide behind a spin."""
+    for _ in range(_WARM_UPS):
+        call()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+    times = [event.time_range.elapsed_us() for event in profile.events() or () if event.device_type.name == "CUDA"]
+    if not times:
+        raise RuntimeError("torch's profiler recorded no work on the GPU; it needs CUPTI")
+    return sum(times) / calls / 1e3
+
+
 def replay_ms(call: Callable[[], object], *, calls: int = 20) -> float:
     """The GPU time of `call` inside a CUDA graph with a warm L2 cache, for kernels of a few microseconds."""
     call()

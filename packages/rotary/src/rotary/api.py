@@ -89,9 +89,11 @@ def rotary_embedding(
     cos_sin_cache: Tensor,
     is_neox: bool = True,
     *,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
     backend: Backend = None,
 ) -> None:
-    """Rotate the first R features of every head in place, by the row of a cache that each token's position names.
+    """Rotate R features of every head in place, by the row of a cache that each token's position names.
 
     Args:
         positions: `[T]` or `[B, T]`, int32 or int64. A position outside the cache leaves its token unrotated.
@@ -101,14 +103,18 @@ def rotary_embedding(
         cos_sin_cache: `[rows, R]`. A row holds R/2 cosines, then R/2 sines. In a dtype other than the query's, the
             arithmetic is float32, rounded once.
         is_neox: True pairs feature i with i + R/2, and False pairs 2i with 2i + 1.
+        rope_dim_offset: The first feature that rotates, from which the pairs are counted. At most D - R.
+        inverse: Turn the other way, as if the sines were negated.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
     """
-    tensors, options = (query, key, cos_sin_cache, positions), rotate_ops.CacheOptions(head_size, is_neox, backend)
+    tensors = (query, key, cos_sin_cache, positions)
+    options = rotate_ops.CacheOptions(head_size, is_neox, backend, False, rope_dim_offset, inverse)
     call_key, call = find_call(rotary_embedding, tensors, options)
     if call is None:
-        heads = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
+        arguments = (positions, query, key, head_size, cos_sin_cache, is_neox)
+        heads = checks.checked_heads(*arguments, rope_dim_offset, inverse)
         if not uses_triton(backend, query.device):
-            reference.rotary_embedding(positions, query, key, head_size, cos_sin_cache, is_neox)
+            reference.rotary_embedding(*arguments, rope_dim_offset=rope_dim_offset, inverse=inverse)
             return
         checks.check_cache_kernel_limits(query, cos_sin_cache)
         call = rotate_ops.prepare_in_place(call_key, tensors, heads, options._replace(interleaved=not is_neox))

@@ -37,16 +37,25 @@ def apply_rotary_pos_emb(
 
 
 def rotary_embedding(
-    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox: bool = True,
+    *,
+    rope_dim_offset: int = 0,
+    inverse: bool = False,
 ) -> None:
     """See `rotary_embedding` in the package. Here the cache gets a gradient too."""
-    q, k = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox)
+    q, k = checks.checked_heads(positions, query, key, head_size, cos_sin_cache, is_neox, rope_dim_offset, inverse)
     if cos_sin_cache.numel() == 0:
         return
     known = (positions >= 0) & (positions < cos_sin_cache.shape[0])
     cos, sin = cos_sin_cache[positions.where(known, 0)].unsqueeze(-2).chunk(2, -1)
     form = Form(interleaved=not is_neox, per_pair=True)
-    states = [q] if k is None else [q, k]
+    sin = -sin if inverse else sin
+    states = [x[..., rope_dim_offset:] for x in (q, k) if x is not None]
     # The cache's gradient needs the values that are about to be overwritten.
     results = [rotate(x.clone(), cos, sin, form).where(known[..., None, None], x) for x in states]
     for x, result in zip(states, results, strict=True):

@@ -32,7 +32,7 @@ def forward(
     check_interpreter("rms_norm_rotary", q.dtype, has_loops=False)
     cos, sin = (layout.merged_table(recorder, as_batched(table, q), q) for table in (cos, sin))
     states = [layout.merged(recorder, x) for x in with_keys(q, k, q_out, k_out)]
-    rotation = RotationOptions(options.interleaved, per_pair=options.interleaved, round_once=True)
+    rotation = RotationOptions(options.interleaved, per_pair=options.tables_per_pair, round_once=True)
     norm = Norm(q_weight, q_weight if k_weight is None else k_weight, options.eps, tuning.select_tiles(recorder.device))
     rotate(recorder, states, cos, sin, None, rotation, norm)
 
@@ -56,7 +56,7 @@ def norm_backward(
     states = [layout.merged(recorder, each) for each in (x, grad_out, grad_x)]
     length, heads, head_size = x.shape[-3:]
     tokens = math.prod(x.shape[:-2])
-    pairs = cos.shape[-1] if options.interleaved else cos.shape[-1] // 2
+    pairs = cos.shape[-1] if options.tables_per_pair else cos.shape[-1] // 2
     strides = [layout.head_strides(each) for each in states]
     table_strides = [layout.TableStrides(*layout.broadcast_strides(table)) for table in (cos, sin)]
 
@@ -67,7 +67,7 @@ def norm_backward(
         head_size=head_size,
         pairs=pairs,
         interleaved=options.interleaved,
-        per_pair=options.interleaved,
+        per_pair=options.tables_per_pair,
         round_products=False,
         adjoint=True,
         has_rest=2 * pairs < head_size,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._common.dispatch import Backend, is_traced, needs_grad
-from .._common.launch_cache import Call, Tensors, remember
+from .._common.launch_cache import Call, Tensors, find_call, remember
 from .._common.operators import Backward, Operator, Refused
 from .._rotate.checks import check_constant_tables
 from .._rotate.layout import batch_axes_merge
@@ -18,6 +18,18 @@ class Options(NamedTuple):
     interleaved: bool
     eps: float
     backend: Backend = None
+    per_pair: bool | None = None
+    """As in `Form`. `None` follows `interleaved`, as the public function's tables do."""
+
+    @property
+    def tables_per_pair(self) -> bool:
+        return self.interleaved if self.per_pair is None else self.per_pair
+
+
+def norm_and_rotate(tensors: Tensors, options: Options) -> tuple[Any, ...]:
+    """Takes (q, k, q_weight, k_weight, cos, sin) that need no checks."""
+    key, call = find_call(norm_and_rotate, tensors, options)
+    return (call or prepare(key, tensors, options))(*tensors)
 
 
 def prepare(key: Hashable | None, tensors: Tensors, options: Options) -> Call:
@@ -56,7 +68,7 @@ def _differentiate(ctx: Any, grad_q_out: Tensor, grad_k_out: Tensor) -> tuple[Te
 
 FORWARD = Operator(
     "norm_and_rotate(Tensor q, Tensor k, Tensor q_weight, Tensor k_weight, Tensor cos, Tensor sin, "
-    "bool interleaved, float eps) -> (Tensor, Tensor)",
+    "bool interleaved, float eps, bool? per_pair=None) -> (Tensor, Tensor)",
     function="rms_norm_rotary",
     options=Options,
     outputs=lambda q, k, *_: (_empty_like(q), _empty_like(k)),
@@ -64,8 +76,8 @@ FORWARD = Operator(
     gradient=Backward(_save, _differentiate, results=2),
 )
 GRADIENTS = Operator(
-    "norm_gradients(Tensor x, Tensor weight, Tensor cos, Tensor sin, Tensor grad_out, bool interleaved, float eps) "
-    "-> (Tensor, Tensor)",
+    "norm_gradients(Tensor x, Tensor weight, Tensor cos, Tensor sin, Tensor grad_out, "
+    "bool interleaved, float eps, bool? per_pair=None) -> (Tensor, Tensor)",
     function="rms_norm_rotary",
     options=Options,
     outputs=lambda x, weight, *_: (_empty_like(x), weight.new_empty(weight.shape)),

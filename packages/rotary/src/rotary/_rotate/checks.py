@@ -51,7 +51,14 @@ def check_constant_tables(need_gradient: bool) -> None:
 
 
 def checked_heads(
-    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cache: Tensor, is_neox: bool
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cache: Tensor,
+    is_neox: bool,
+    offset: int,
+    inverse: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Check the arguments of `rotary_embedding`, and return `query` and `key` viewed as `[..., T, heads, D]`."""
     check_tensor("query", query, FLOATS)
@@ -60,11 +67,18 @@ def checked_heads(
         raise ValueError(f"positions must have shape [T] or [B, T], got {list(positions.shape)}")
     check_int("head_size", head_size, 1)
     check_flag("is_neox", is_neox)
+    check_int("rope_dim_offset", offset, 0)
+    check_flag("inverse", inverse)
     check_tensor("cos_sin_cache", cache, FLOATS, query.device)
     if cache.ndim != 2 or cache.shape[1] % 2 or cache.shape[1] > head_size:
         raise ValueError(
             f"cos_sin_cache must have shape [rows, R] with an even R of at most head_size = {head_size}, "
             f"got {list(cache.shape)}"
+        )
+    if offset + cache.shape[1] > head_size:
+        raise ValueError(
+            f"rope_dim_offset must be at most head_size - R = {head_size} - {cache.shape[1]}, "
+            f"so that the rotated features lie within a head, got {offset}"
         )
     q = _checked_heads("query", query, positions, head_size)
     if key is None:

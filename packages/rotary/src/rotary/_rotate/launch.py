@@ -24,6 +24,7 @@ class Config(NamedTuple):
     q_heads: int
     k_heads: int
     head_size: int
+    """Without the features in `front`."""
     pairs: int
     interleaved: bool
     per_pair: bool
@@ -38,6 +39,9 @@ class Config(NamedTuple):
     block_heads: int
     block_pairs: int
     block_rest: int
+    front: int = 0
+    """How many features come before the rotated ones, and must be copied."""
+    block_front: int = 1
 
 
 class Norm(NamedTuple):
@@ -59,7 +63,7 @@ def forward(
     options: Options,
 ) -> None:
     check_interpreter(NAME, q.dtype, has_loops=False)
-    states = [x.transpose(options.head_axis, -2) for x in with_keys(q, k, q_out, k_out)]
+    states = with_keys(*layout.swap_heads(options.head_axis, q, k, q_out, k_out))
     if positions is None:
         cos, sin = as_batched(cos, states[0]), as_batched(sin, states[0])
     rotate(recorder, states, cos, sin, positions, options)
@@ -91,8 +95,9 @@ def in_place(
     if options.head_size is not None:
         q, k = as_heads(q, positions, options.head_size), k if k is None else as_heads(k, positions, options.head_size)
         cache, positions = cache[None], positions[None] if positions.ndim == 1 else positions
-    rotation = Options(options.interleaved, per_pair=True, in_place=True)
-    rotate(recorder, with_keys(q, k, q, k), cache, cache, positions, rotation)
+    # The features before the offset stay as they are, so the kernel need not know of them.
+    states = [x[..., options.offset :] for x in with_keys(q, k, q, k)]
+    rotate(recorder, states, cache, cache, positions, options.rotation(in_place=True)._replace(offset=0))
 
 
 def with_keys(q: Tensor, k: Tensor | None, q_out: Tensor, k_out: Tensor | None) -> tuple[Tensor, ...]:
@@ -121,16 +126,16 @@ def rotate(
         return
     cos, sin = layout.merged_table(recorder, cos, states[0]), layout.merged_table(recorder, sin, states[0])
     q, k, q_out, k_out = states = [layout.merged(recorder, x) for x in states]
-    length, q_heads, head_size = q.shape[-3:]
+    length, q_heads, head_size = *q.shape[-3:-1], q.shape[-1] - options.offset
     k_heads, tokens = k.shape[-2], math.prod(q.shape[:-2])
     pairs = cos.shape[-1] if options.per_pair and positions is None else cos.shape[-1] // 2
     has_rest = 2 * pairs < head_size and not options.in_place
     q_strides, k_strides, q_out_strides, k_out_strides = strides = [layout.head_strides(x) for x in states]
     table_strides = [layout.TableStrides(*layout.broadcast_strides(table)) for table in (cos, sin)]
 
-    work: tuning.Work = "partial" if has_rest else "whole" if positions is None else "positions"
+    work: tuning.Work = "partial" if has_rest or options.offset else "whole" if positions is None else "positions"
     tiles = norm.tiles if norm else tuning.select_tiles(recorder.device, work)
-    rows = tile_rows(tiles.tile_bytes, head_size if has_rest else 2 * pairs, q)
+    rows = tile_rows(tiles.tile_bytes, q.shape[-1] if work == "partial" else 2 * pairs, q)
     block_heads = math.gcd(q_heads, k_heads, tiles.most_heads, rows)
     config = Config(
         q_heads=q_heads,
@@ -148,6 +153,8 @@ def rotate(
         block_heads=block_heads,
         block_pairs=next_power_of_two(pairs),
         block_rest=next_power_of_two(head_size - 2 * pairs),
+        front=options.offset,
+        block_front=next_power_of_two(options.offset),
     )
     recorder.launch(
         rotate_kernel,

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -25,6 +25,11 @@ class TableStrides(NamedTuple):
 class PositionStrides(NamedTuple):
     batch: int
     token: int
+
+
+def swap_heads(head_axis: int, *states: Tensor | None) -> tuple[Any, ...]:
+    """Views with the heads moved from `head_axis` to -2, or back."""
+    return states if head_axis == -2 else tuple([x if x is None else x.transpose(head_axis, -2) for x in states])
 
 
 def head_strides(x: Tensor) -> HeadStrides:

@@ -12,6 +12,7 @@ from .._common.launch_cache import Call, Tensors, find_call, prepare_call
 from .._common.operators import Backward, InPlace, Operator
 from .._common.overlap import is_same_view, may_overlap
 from . import checks
+from .layout import swap_heads
 
 NAME = "the rotary embedding"
 """Several public functions share the rotation, so a refusal names none of them."""
@@ -26,19 +27,27 @@ class Options(NamedTuple):
     in_place: bool = False
     """Each output is its own input, so the features that do not rotate need no copying."""
     head_axis: int = -2
-    """Where q and k have their heads. If it is the axis before, the tokens are at -2, and k must be given."""
+    """Where q and k have their heads. If it is the axis before, the tokens are at -2."""
     round_once: bool = False
     adjoint: bool = False
+    """With an entry for each pair, this is also the rotation the other way."""
+    offset: int = 0
+    """The first feature that rotates."""
 
 
 class CacheOptions(NamedTuple):
-    """Those of `rotary_embedding`. Its operator takes only `interleaved`, which is `not is_neox`."""
+    """Those of `rotary_embedding`. Its operator takes the last three, and `interleaved` is `not is_neox`."""
 
     head_size: int | None = None
     """`None` if q and k have an axis for the heads, and the cache and the positions one for the batch."""
     is_neox: bool = True
     backend: Backend = None
     interleaved: bool = False
+    offset: int = 0
+    inverse: bool = False
+
+    def rotation(self, in_place: bool) -> Options:
+        return Options(self.interleaved, per_pair=True, in_place=in_place, adjoint=self.inverse, offset=self.offset)
 
 
 def rotate(tensors: Tensors, options: Options) -> tuple[Any, ...]:
@@ -101,14 +110,14 @@ def _rotate_and_copy(tensors: Tensors, q_out: Tensor | None, k_out: Tensor | Non
 
 
 def _in_place_by_copying(q: Tensor, k: Tensor | None, cache: Tensor, positions: Tensor, options: CacheOptions) -> Any:
-    _rotate_and_copy((q, k, cache, cache, positions), q, k, Options(options.interleaved, per_pair=True))
+    _rotate_and_copy((q, k, cache, cache, positions), q, k, options.rotation(in_place=False))
 
 
 def _through_operator(options: Options, q: Tensor, k: Tensor | None, *tables: Tensor | None) -> tuple[Any, ...]:
     """The operator needs keys, and its heads after its tokens."""
-    if (axis := options.head_axis) != -2 and k is not None:
-        q, k = _through_operator(options._replace(head_axis=-2), q.transpose(axis, -2), k.transpose(axis, -2), *tables)
-        return q.transpose(axis, -2), k.transpose(axis, -2)
+    if options.head_axis != -2:
+        q, k = swap_heads(options.head_axis, q, k)
+        return swap_heads(options.head_axis, *_through_operator(options._replace(head_axis=-2), q, k, *tables))
     q_out, k_out = FORWARD((q, q[..., :0, :] if k is None else k, *tables), options)
     return q_out, None if k is None else k_out
 
@@ -131,7 +140,7 @@ def _differentiate(ctx: Any, grad_q: Tensor, grad_k: Tensor | None) -> tuple[Any
 
 FORWARD = Operator(
     "rotate(Tensor q, Tensor k, Tensor cos, Tensor sin, Tensor? positions, "
-    "bool interleaved, bool per_pair, bool round_once, bool adjoint) -> (Tensor, Tensor)",
+    "bool interleaved, bool per_pair, bool round_once, bool adjoint, int offset=0) -> (Tensor, Tensor)",
     function=NAME,
     options=Options,
     outputs=_outputs,
@@ -140,7 +149,8 @@ FORWARD = Operator(
     not_in_schema=("in_place", "head_axis"),
 )
 IN_PLACE = Operator(
-    "rotate_in_place(Tensor(a0!) q, Tensor(a1!)? k, Tensor cache, Tensor positions, bool interleaved) -> ()",
+    "rotate_in_place(Tensor(a0!) q, Tensor(a1!)? k, Tensor cache, Tensor positions, "
+    "bool interleaved, int offset=0, bool inverse=False) -> ()",
     function="rotary_embedding",
     options=CacheOptions,
     outputs=lambda *_: (),

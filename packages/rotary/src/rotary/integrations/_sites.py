@@ -1,8 +1,7 @@
 """Finds out, from its source, where a `forward` calls a function and which conditions stand in the way."""
 
 import ast
-import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 _NOT_FOLLOWED = (
@@ -16,10 +15,10 @@ class Condition(NamedTuple):
     """`None` stands for control flow that is not followed, such as a loop or an early return."""
     wanted: bool = True
 
-    def holds(self, layer: object) -> bool | None:
+    def holds(self, owners: Mapping[str, Any]) -> bool | None:
         """`None` if the layer's settings do not decide it."""
         # The bool tells a flag that is set to None from one that is not known.
-        fails = None if self.test is None else evaluate(ast.UnaryOp(ast.Not(), self.test), layer)
+        fails = None if self.test is None else evaluate(ast.UnaryOp(ast.Not(), self.test), owners)
         return None if fails is None else fails != self.wanted
 
     def describe(self) -> str:
@@ -40,28 +39,24 @@ class Site(NamedTuple):
 _UNKNOWN = Condition(None)
 
 
-def find_sites(forward: Callable[..., Any], labels: Collection[str]) -> list[Site]:
-    """At least one site for each of `labels`, which are global names in `forward`."""
-    try:
-        source = inspect.getsource(forward)
-        # Dedenting would fail on a string whose lines start at the margin.
-        tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
-        body = next(node.body for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    except (OSError, SyntaxError, StopIteration):
-        body = []
-    sites = list(_walk(body, labels, ()))
+def find_sites(tree: ast.FunctionDef, labels: Collection[str]) -> list[Site]:
+    """At least one site for each of `labels`, which are global names in `tree`."""
+    sites = list(_walk(tree.body, labels, ()))
     return sites + [Site(label, None, (_UNKNOWN,)) for label in labels if all(site.label != label for site in sites)]
 
 
-def evaluate(expression: ast.expr, layer: object) -> Any:
-    """The value of an expression such as `self.config.flag`, or `None` if the layer's settings do not fix it."""
+def evaluate(expression: ast.expr, owners: Mapping[str, Any]) -> Any:
+    """The value of an expression such as `self.config.flag`, or `None` if the layer's settings do not fix it.
+
+    `owners` are the arguments that are known, such as `self`.
+    """
     if any(
         isinstance(node, ast.Call) or (isinstance(node, ast.Attribute) and node.attr == "training")
         for node in ast.walk(expression)
     ):
         return None
     try:
-        return eval(ast.unparse(expression), {"__builtins__": {}, "self": layer})
+        return eval(ast.unparse(expression), {"__builtins__": {}, **owners})
     except Exception:  # Most often it names an argument or a local variable.
         return None
 

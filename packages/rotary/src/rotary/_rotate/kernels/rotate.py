@@ -41,6 +41,13 @@ def _rotate_heads(
     batch, position, head, live = rows
     source += head_offsets(source_strides, batch, position, head, CONFIG)
     target += head_offsets(target_strides, batch, position, head, CONFIG)
+    if CONFIG.front > 0:
+        tl.static_assert(weight is None, "the norm does not read the features in front")
+        features = tl.arange(0, CONFIG.block_front).to(tl.int64)[None, :]
+        in_front, front_target = live & (features < CONFIG.front), target + features * target_strides.feature
+        front = tl.load(source + features * source_strides.feature, in_front)
+        source += CONFIG.front * tl.cast(source_strides.feature, tl.int64)
+        target += CONFIG.front * tl.cast(target_strides.feature, tl.int64)
     a, b = load_pairs(source, source_strides.feature, live, CONFIG)
     if CONFIG.has_rest:
         rest = load_rest(source, source_strides.feature, live, CONFIG)
@@ -80,6 +87,8 @@ def _rotate_heads(
     store_pairs(target, target_strides.feature, new_a, new_b, live, CONFIG)
     if CONFIG.has_rest:
         store_rest(target, target_strides.feature, rest, live, CONFIG)
+    if CONFIG.front > 0:
+        tl.store(front_target, front, in_front)
 
 
 @triton.jit(do_not_specialize=["tokens", "length", "cache_rows"])
