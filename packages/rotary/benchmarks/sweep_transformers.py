@@ -31,6 +31,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from kernel_shared.testing import watch_launches
 from kernel_shared.tiny_models import build, candidates, padded_batch
+from rotary._rotate import tuning
 from rotary.integrations.transformers import patch
 
 TOLERANCE = 1e-4
@@ -51,7 +52,9 @@ class Pass(NamedTuple):
 
 def calls_of(model: Any, device: str) -> list[Callable[[], Any]]:
     """The model's forward pass, and that of each vision tower that takes a grid of patches, as Qwen-VL's do."""
-    calls = [partial(model, **{name: x.to(device) for name, x in padded_batch(model, False).items()})]
+    calls: list[Callable[[], Any]] = [
+        partial(model, **{name: x.to(device) for name, x in padded_batch(model, False).items()})
+    ]
     for tower in model.modules():
         if hasattr(tower, "patch_embed") and list(inspect.signature(tower.forward).parameters)[1:2] == ["grid_thw"]:
             patches = torch.randn(16, math.prod(next(tower.patch_embed.parameters()).shape[1:]), device=device)
@@ -143,6 +146,8 @@ def main() -> None:
     parser.add_argument("--all", action="store_true", help="also print the types that are not built or do not rotate")
     arguments = parser.parse_args()
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cpu":  # The interpreter's time goes by the number of programs, and some images do not shrink.
+        tuning.PORTABLE = tuning.PORTABLE._replace(tile_bytes=1 << 18)
     transformers.logging.set_verbosity_error()
     warnings.simplefilter("ignore")
     counts: Counter[str] = Counter()

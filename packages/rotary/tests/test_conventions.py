@@ -20,6 +20,7 @@ CALLS = {
     "no batch": ("qwen2_vl", "apply_rotary_pos_emb_vision(q, k, cos, sin)", BTHD[1:], (5, 16)),
     "shared tables": ("pixtral", "apply_rotary_pos_emb(q, k, cos, sin, unsqueeze_dim=0)", BHTD, (5, 16)),
     "tables with heads": ("sam3", "apply_rotary_pos_emb_2d(q, k, cos=cos, sin=sin)", BHTD, (1, 1, 5, 16)),
+    "tables that broadcast": ("sam3", "apply_rotary_pos_emb_2d(q, k, cos=cos, sin=sin)", BHTD, (1, 5, 16)),
     "last tokens": ("dinov3_vit", "apply_rotary_pos_emb(q, k, cos, sin)", BHTD, (4, 16)),
     "last features": ("deepseek_v4", "apply_rotary_pos_emb(q, cos, sin)", BHTD, (2, 5, 3)),
     "complex": ("llama4", "apply_rotary_emb(q, k, turns)", BTHD, (2, 5, 8)),

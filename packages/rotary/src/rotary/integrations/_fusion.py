@@ -22,7 +22,7 @@ from ._rotation import Rotation
 class Norm:
     """Stands in for the call of a module that computes `x * rsqrt(mean(x ** 2) + eps) * (weight + offset)`."""
 
-    def __init__(self, kind: type, eps_name: str, offset: int) -> None:
+    def __init__(self, kind: type[Any], eps_name: str, offset: int) -> None:
         self.kind, self.eps_name, self.offset = kind, eps_name, offset
 
     def __call__(self, module: Any, x: Tensor) -> Any:

@@ -25,7 +25,7 @@ _ORIGINALS = "_rotary_originals"
 
 
 class Replacement(NamedTuple):
-    function: FunctionType
+    function: Any
     description: str
     doubts: list[str]
     """What has to be true for it to reach the kernel, and is not known to be."""
@@ -96,7 +96,7 @@ class Patcher:
             self.report.conditional[name] = f"it does only if {' and '.join(dict.fromkeys(doubts))}"
         return outcome._replace(function=rewrap(function, outcome.function) or outcome.function)
 
-    def _rewrite(self, name: str, function: FunctionType, owners: Mapping[str, Any]) -> Replacement | str:
+    def _rewrite(self, name: str, function: Any, owners: Mapping[str, Any]) -> Replacement | str:
         """The replacement, or why there is none."""
         source = self._read(function)
         tree, originals = source.parse(), source.rotations()
@@ -168,7 +168,8 @@ def _usages(
         (has_keys, *values), states = bound[0], [x for x in bound[1:3] if x is not None]
     else:
         return [], (), True
-    choices, are_known = [], site.call is not None
+    choices: list[list[Any]] = []
+    are_known = site.call is not None
     for (setting, default), value in zip(roles.settings, values, strict=True):
         known = evaluate(value, owners) if isinstance(value, ast.expr) else value
         if isinstance(known, int | float | str) or (known is None and not isinstance(value, ast.expr)):

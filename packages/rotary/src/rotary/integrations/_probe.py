@@ -21,7 +21,7 @@ REAL_DTYPES = (*[(dtype, dtype) for dtype in _STATES], *[(dtype, torch.float32) 
 """The dtypes of the states and of the tables that are probed. Autocast gives the mixed ones."""
 COMPLEX_DTYPES = tuple((dtype, torch.complex64) for dtype in _STATES)
 _LAYOUTS = [
-    *[Layout("bhtd", tables) for tables in ("btd", "td", "b1td")],
+    *[Layout("bhtd", tables) for tables in ("btd", "td", "1td", "b1td")],
     *[Layout("bthd", tables) for tables in ("btd", "td", "bt1d", "t1d")],
     Layout("thd", "td"),
 ]
