@@ -1,7 +1,7 @@
 """Compiles one package's kernels for GPUs that need not be there.
 
 The interpreter runs code that the compiler refuses. This also fails if a kernel needs too much shared memory, or has
-one of the faults that `kernel_shared.sass` and `kernel_shared.barriers` look for.
+one of the faults that `sass`, `barriers` and `loops` in `kernel_shared` look for.
 """
 
 import argparse

@@ -71,7 +71,9 @@ def _sparse_layer(package: Any, every_row: bool) -> None:
         out, lse = package.sparse_attention(q, pool, indices, 1.0, sinks=_leaf(128), return_lse=True)
         target = package.attention_target(q, pool, indices, lse, 1.0)
         loss = package.indexer_loss(_leaf(2, 128, 128), _leaf(9, 128), _leaf(2, 128), indices, target)
-        (out.sum() + loss.sum()).backward()
+        for deterministic in (True, False)[not every_row :]:
+            torch.use_deterministic_algorithms(deterministic)
+            (out.sum() + loss.sum()).backward(retain_graph=True)
     if every_row:
         package.sparse_attention(q[:, :16], kv, indices, 1.0)
 
@@ -134,6 +136,8 @@ def _padded_attn(package: Any, every_row: bool) -> None:
     flash_attn, q = importlib.import_module(f"{package.__name__}.integrations.flash_attn"), torch.empty(2, 1, 2, 64)
     flash_attn.flash_attn_with_kvcache(q, *torch.empty(2, 2, 9, 2, 64), q, q, cache_seqlens=starts[:2])
     if every_row:
+        long = torch.empty(2, 4096, 8, 128, dtype=torch.bfloat16)
+        package.padded_attention(long, long, long, softcap=30.0)
         _tokens_innermost(package)
 
 

@@ -97,6 +97,25 @@ tuning.PORTABLE = tuning.PORTABLE._replace(keys=64, stages=33)
 compile_package("fp8_index", ["sm89"], every_row=False)
 """
 
+WITH_A_CARRIED_BOUND = """
+import torch, rotary
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from kernel_shared.compile_only import compiling_for
+
+@gluon.jit
+def kernel(counts, out, rows):
+    count = gl.load(counts)
+    for row in range(rows):
+        for index in range(count):
+            gl.store(out + index, row)
+        count = gl.load(counts + row + 1)
+
+with compiling_for("sm90", rotary):
+    ttgir = kernel[1,](*torch.zeros(2, 8, dtype=torch.int32), 5).asm["ttgir"]
+print("carried" if "iter_args" in ttgir else "dropped without a word")
+"""
+
 
 @pytest.mark.parametrize("gpu", ["sm86", "sm90"])
 @pytest.mark.parametrize("package", PACKAGES)
@@ -125,3 +144,11 @@ def test_overflowing_shared_memory_fails(run_python):
     result = run_python("-c", WITH_TOO_MANY_STAGES, hide_gpu=True)
     assert result.returncode == 1
     assert "out of resource: shared memory" in result.stdout
+
+
+def test_a_loop_carries_its_inner_loops_bound_or_the_check_fails(run_python, tmp_path):
+    (script := tmp_path / "kernel.py").write_text(WITH_A_CARRIED_BOUND)
+    output = run_python(str(script), hide_gpu=True).stdout
+    assert output.endswith(
+        ("carried\n", "dropped 1 of the values that the loops of kernel.ttgir carry; see loops.py\n")
+    )

@@ -12,8 +12,10 @@ from kernel_shared import benchmark, sweep
 from kernel_shared.measure import Case
 
 TRIANGLE = Triangle(512)
-CANDIDATES = {
+CANDIDATES: dict[str, list[Tiles | tuning.Pipeline]] = {
     "attend": [
+        tuning.Pipeline(32),
+        tuning.Pipeline(64, stages=4),
         Tiles(64, 64, 4, 2),
         Tiles(128, 32, 4, 3),
         Tiles(128, 64, 4, 3),

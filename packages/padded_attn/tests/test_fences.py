@@ -28,13 +28,13 @@ def test_a_missing_fence_fails(kernels, make_inputs, make_mask, check, monkeypat
         if operation not in [frame.name for frame in traceback.extract_stack()]:
             fence_model.fence()
 
-    rings = importlib.import_module("padded_attn._common.attention.sm90.rings")
+    rings = importlib.import_module("padded_attn._common.rings")
     monkeypatch.setattr(rings, "fence_async_shared", fence_unless_called_by_the_operation)
     with pytest.raises(Exception, match=f"{MissingFenceError.__name__}.*{message}"):
         check(make_inputs(2, 140, (2, 2)), make_mask(140, [(0, 100)], [(9, 140)]))
 
 
 def test_a_fence_without_a_barrier_fails(kernels, make_inputs, make_mask, check, monkeypatch):
-    monkeypatch.setattr("padded_attn._common.attention.sm90.rings._barrier", lambda: None)
+    monkeypatch.setattr("padded_attn._common.rings._barrier", lambda: None)
     with pytest.raises(Exception, match=MissingFenceError.__name__):
         check(make_inputs(1, 140), make_mask(140, [(0, 100)]))

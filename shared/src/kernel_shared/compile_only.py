@@ -19,6 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from .barriers import unused_barriers
 from .copied.device import DeviceInfo
+from .loops import count_dropped_values
 from .sass import matmuls_with_unset_descriptors, sums_of_unwritten_registers
 from .testing import forget_prepared_calls
 
@@ -79,10 +80,15 @@ class _AbsentGpu:
         return object(), object(), registers, stack // 4, 1024
 
 
-def _check_barriers(*, metadata_group: dict[str, str], **_: object) -> None:
+def _check_ttgir(*, src: Any, metadata: dict[str, Any], metadata_group: dict[str, str], **_: object) -> None:
     for name, path in metadata_group.items():
-        if name.endswith(".ttgir") and (unused := unused_barriers(Path(path).read_text())):
+        if not name.endswith(".ttgir"):
+            continue
+        ttgir = Path(path).read_text()
+        if unused := unused_barriers(ttgir):
             raise RuntimeError(f"{name} never uses the barriers {unused}; see barriers.py")
+        if (dropped := count_dropped_values(src, metadata, ttgir)) > 0:
+            raise RuntimeError(f"Triton dropped {dropped} of the values that the loops of {name} carry; see loops.py")
 
 
 @contextlib.contextmanager
@@ -101,7 +107,7 @@ def compiling_for(gpu: str, package: ModuleType) -> Iterator[list[Usage]]:
         mock.patch.object(dispatch, "_interpreting", lambda: True),
         triton.knobs.compilation.scope(),
     ):
-        triton.knobs.compilation.listener = _check_barriers
+        triton.knobs.compilation.listener = _check_ttgir
         try:
             yield driver.usage
         finally:

@@ -67,6 +67,19 @@ def _round_fma_once(builder: Any) -> None:
     builder.create_fma = fma
 
 
+def _sum_products_in_any_order(builder: Any) -> None:
+    """Some processors' float32 matmul rounds equal rows to different sums, depending on where they lie. No GPU does."""
+    stock = builder.create_dot
+
+    def dot(self: Any, left: Any, right: Any, total: Any, *options: Any) -> Any:
+        if total.data.dtype != np.float32:
+            return stock(self, left, right, total, *options)
+        products = np.matmul(left.data.astype(np.float64), right.data.astype(np.float64))
+        return interpreter.TensorHandle(products.astype(np.float32) + total.data, total.dtype.scalar)
+
+    builder.create_dot = dot
+
+
 def _pass_over_nan_in_minima(builder: Any) -> None:
     builder.create_minnumf = lambda self, left, right: self.binary_op(left, right, np.fmin)
 
@@ -160,6 +173,7 @@ def _skip_overflow_checks() -> None:
 def install() -> None:
     """Apply the corrections. Call it before the first launch; further calls do nothing."""
     _round_fma_once(interpreter.InterpreterBuilder)
+    _sum_products_in_any_order(interpreter.InterpreterBuilder)
     _correct_arithmetic(interpreter.InterpreterBuilder)
     _pass_over_nan_in_minima(interpreter.InterpreterBuilder)
     _keep_comparisons_boolean(interpreter.InterpreterBuilder)

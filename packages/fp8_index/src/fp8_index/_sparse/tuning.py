@@ -32,13 +32,11 @@ class Pipeline(NamedTuple):
     stages: int = 4
     in_registers: bool = False
     """Forward: whether 256 of the queries' features move to registers, which spares shared memory's bandwidth."""
-    delayed: bool = False
-    """Forward: whether weights are held back until the next scores, so that their matmul overlaps a softmax."""
     block_heads: int = 64
     programs: int = 1
 
 
-PIPELINED = Pipeline(scorer_registers=144, in_registers=True, delayed=True)
+PIPELINED = Pipeline(scorer_registers=144, in_registers=True)
 PIPELINED_FP8 = Pipeline(scorer_registers=80)
 PIPELINED_GRAD_Q = Pipeline(scorer_registers=136, stages=2)
 PIPELINED_GRAD_KV = Pipeline(scorer_registers=168, block_keys=64, stages=1)
@@ -47,7 +45,7 @@ SHORTEST_SPLIT = 64
 
 HOPPER_FORWARD = Tiles(block_heads=16, block_keys=64, warps=4, stages=2)
 HOPPER_GRAD_Q = Tiles(block_heads=32, block_keys=32, warps=8, stages=3)
-HOPPER_GRAD_KV = Tiles(block_heads=32, block_keys=32, warps=8, stages=2)
+HOPPER_GRAD_KV = Tiles(block_heads=32, block_keys=32, warps=8, stages=1)
 HOPPER_TARGET = Tiles(block_heads=128, block_keys=128, warps=8, stages=3)
 # These fit the 101,376 bytes of shared memory of a consumer card.
 FORWARD = Tiles(block_heads=16, block_keys=32, warps=4, stages=2)

@@ -23,7 +23,6 @@ class Pipeline(NamedTuple):
     """At most."""
     registers: int = 104
     """For each thread of the math warpgroups: 104 or 112. The loader gets what is left."""
-    stagger: int = 0
 
 
 class Problem(NamedTuple):

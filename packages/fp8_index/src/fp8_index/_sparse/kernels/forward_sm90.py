@@ -59,14 +59,11 @@ def _score(
                 left = held + left[1:]
             wait_full(keys.ring, count)
             pending = start_products(left, parts_of(keys, count))
-            if CONFIG.delayed and tile > 0:
-                publish(weights.ring, sent - 1)
             logits = warpgroup_mma_wait(0, deps=[pending]) * (scale * LOG2_E)
             logits = gl.where(in_pool(slots, work.pool_rows)[None, :], logits, float("-inf"))
             exact_weights, rescale, row_max = advance_softmax(row_max, logits)
             put_weights(weights, sent, exact_weights, rescale)
-            if not CONFIG.delayed or tile == job.tiles - 1:
-                publish(weights.ring, sent)
+            publish(weights.ring, sent)
             row_sum = row_sum * rescale + gl.sum(exact_weights, 1)
             count += 1
             sent += 1

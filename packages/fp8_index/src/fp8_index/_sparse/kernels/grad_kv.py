@@ -44,9 +44,7 @@ def grad_kv_kernel(
     heads = first_head + tl.arange(0, CONFIG.block_heads)
     exists = heads < CONFIG.heads
     shift, delta = load_rows_data(lse, deltas, query, heads, CONFIG)
-    grads = load_features(
-        grad_out, locate_heads(grad_out, query, heads), exists, 0, CONFIG.value_size, CONFIG.value_width
-    )
+    grad_rows = locate_heads(grad_out, query, heads)
     queries = load_parts(q, locate_heads(q, query, heads), exists, CONFIG)
     next_slots = load_indices(indices, query, tl.arange(0, STEP), picks)  # A step ahead, as in `forward.py`.
     for first in range(0, picks, STEP):
@@ -54,6 +52,8 @@ def grad_kv_kernel(
         live = in_pool(slots, pool_rows)
         keys = load_keys(pool, slots, live, DTYPE, CONFIG)
         weights = tl.exp(multiply_parts(keys, queries) * scale - shift[None, :])
+        # Read anew at each step. Held in both its orientations, it would overflow a consumer card's shared memory.
+        grads = load_features(grad_out, grad_rows, exists, 0, CONFIG.value_size, CONFIG.value_width)
         grad_scores = (weights * (tl.dot(keys[0], grads.T) - delta[None, :]) * scale).to(DTYPE)
         if CONFIG.rest_size > 0:
             add_to_keys(

@@ -33,7 +33,6 @@ class Config(NamedTuple):
     # The fields of a `Pipeline`, for the Hopper kernel.
     stages: int = 0
     in_registers: bool = False
-    delayed: bool = False
     scorer_registers: int = 0
 
 

@@ -13,7 +13,6 @@ from .stages_sm90 import (
     Work,
     find_share,
     find_work,
-    load_stops,
     pass_over_rest,
     resident_tokens,
     result_layout,
@@ -36,9 +35,9 @@ from .tiles import (
 def _attend(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
     out, statistics, scale = operands
     STEP: gl.constexpr = CONFIG.step
-    count, stops = gl.to_tensor(0), load_stops(work, work.first_row)
+    count = gl.to_tensor(0)
     for row in range(work.first_row, work.rows, work.row_step):
-        share, stops = find_share(work, row, stops, GROUP, False), load_stops(work, row + work.row_step)
+        share = find_share(work, row, GROUP, False)
         query_tile = take_resident(stages, count, GROUP, CONFIG)[0]
         count += 1
         # Each thread sums its own weights, which takes no exchange between threads.

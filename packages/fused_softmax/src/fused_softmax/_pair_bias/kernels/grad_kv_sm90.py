@@ -13,7 +13,6 @@ from .stages_sm90 import (
     Work,
     find_share,
     find_work,
-    load_stops,
     pass_over_rest,
     store_resident,
     streamed_bias,
@@ -35,9 +34,9 @@ from .tiles import (
 def _grad_kv(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
     grad_k, grad_v, scale = operands
     STEP: gl.constexpr = CONFIG.step
-    count, stops = gl.to_tensor(0), load_stops(work, work.first_row)
+    count = gl.to_tensor(0)
     for row in range(work.first_row, work.rows, work.row_step):
-        share, stops = find_share(work, row, stops, GROUP, True), load_stops(work, row + work.row_step)
+        share = find_share(work, row, GROUP, True)
         key_tile, mask = take_resident(stages, count, GROUP, CONFIG)
         values = take_resident(stages, count + 1, GROUP, CONFIG)[0]
         count += 2

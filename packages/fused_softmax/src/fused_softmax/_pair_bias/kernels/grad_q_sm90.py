@@ -13,7 +13,6 @@ from .stages_sm90 import (
     Work,
     find_share,
     find_work,
-    load_stops,
     pass_over_rest,
     resident_tokens,
     store_resident,
@@ -34,9 +33,9 @@ from .tiles import (
 def _grad_q(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> None:
     grad_q, deltas, scale = operands
     STEP: gl.constexpr = CONFIG.step
-    count, stops = gl.to_tensor(0), load_stops(work, work.first_row)
+    count = gl.to_tensor(0)
     for row in range(work.first_row, work.rows, work.row_step):
-        share, stops = find_share(work, row, stops, GROUP, False), load_stops(work, row + work.row_step)
+        share = find_share(work, row, GROUP, False)
         query_tile, row_max = take_resident(stages, count, GROUP, CONFIG)
         grads, log_sum = take_resident(stages, count + 1, GROUP, CONFIG)
         outs = take_resident(stages, count + 2, GROUP, CONFIG)[0]

@@ -93,12 +93,12 @@ def _load_jobs(
     CONFIG: gl.constexpr,
 ) -> None:
     ring, tokens, length, count = stages.ring, _tile_tokens(CONFIG), padded(work.streamed_tokens), gl.to_tensor(0)
-    matrix, stops = work.batch.to(gl.int64) * work.heads + work.head, load_stops(work, work.first_row)
+    matrix = work.batch.to(gl.int64) * work.heads + work.head
     bias_rows = bias + (matrix * padded(work.resident_tokens) + work.first) * length
     for upper in range(work.first_row, work.rows, work.row_step):
+        stops = load_stops(work, upper)
         steps = count_steps(work, work.first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT)
         places = place_of_row(work, upper), place_of_row(work, upper + 1)
-        stops = load_stops(work, upper + work.row_step)
         if not KEYS_RESIDENT:  # A step ahead, since the copies wait for them.
             masks = _load_masks(streamed, places, work, 0, CONFIG)
         for tensor in gl.static_range(len(resident.views)):
@@ -138,9 +138,6 @@ def _call(
     math: gl.constexpr, stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
     """A partition cannot be a function that came as an argument."""
-    if CONFIG.stagger > 0 and GROUP > 0:
-        delay = gl.to_tensor(CONFIG.stagger * GROUP)
-        gl.inline_asm_elementwise("nanosleep.u32 $1;", "=r,r", [delay], gl.int32, False, 1)
     math(stages, work, operands, GROUP, CONFIG)
 
 

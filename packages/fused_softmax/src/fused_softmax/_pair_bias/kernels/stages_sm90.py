@@ -110,7 +110,11 @@ def place_of_row(work: Work, row: gl.tensor) -> Place:
 
 @gluon.jit
 def load_stops(work: Work, row: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    """Those of a job's two rows. Fetch them a job ahead, since it cannot start without them."""
+    """Those of a job's two rows.
+
+    They cannot be fetched a job ahead. If a `for` loop carries a value that only bounds an inner loop, Triton 3.6 takes
+    it for dead, and keeps its first value.
+    """
     return gl.load(work.stops + place_of_row(work, row).batch_row), gl.load(
         work.stops + place_of_row(work, row + 1).batch_row
     )
@@ -126,20 +130,12 @@ def count_steps(work: Work, first: gl.tensor, stop: gl.tensor, KEYS_RESIDENT: gl
 
 
 @gluon.jit
-def find_share(work: Work, row: gl.tensor, stops: gl.tuple, GROUP: gl.constexpr, KEYS_RESIDENT: gl.constexpr) -> Share:
-    first, exists = work.first + GROUP // 2 * TILE, row + GROUP % 2 < work.rows
-    stop, job_steps = (
-        gl.where(exists, stops[GROUP % 2], 0),
-        count_steps(work, work.first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT),
-    )
-    return Share(
-        place_of_row(work, row + GROUP % 2),
-        first,
-        exists,
-        stop,
-        count_steps(work, first, stop, KEYS_RESIDENT),
-        job_steps,
-    )
+def find_share(work: Work, row: gl.tensor, GROUP: gl.constexpr, KEYS_RESIDENT: gl.constexpr) -> Share:
+    stops, first, exists = load_stops(work, row), work.first + GROUP // 2 * TILE, row + GROUP % 2 < work.rows
+    stop = gl.where(exists, stops[GROUP % 2], 0)
+    steps = count_steps(work, first, stop, KEYS_RESIDENT)
+    job_steps = count_steps(work, work.first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT)
+    return Share(place_of_row(work, row + GROUP % 2), first, exists, stop, steps, job_steps)
 
 
 @gluon.jit

@@ -34,7 +34,6 @@ class Config(NamedTuple):
     step: int = 0
     stages: int = 0
     registers: int = 0
-    stagger: int = 0
 
 
 class View(NamedTuple):
