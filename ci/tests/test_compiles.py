@@ -89,6 +89,27 @@ with compiling_for("sm86", rotary) as usage:
 threading.Thread(target=after_the_main_thread).start()
 """
 
+ON_TWO_THREADS = """
+import time, torch, triton, fused_softmax, rotary
+from concurrent.futures import ThreadPoolExecutor
+from kernel_shared.compile_only import compiling_for
+
+def import_launcher(*_):
+    importing.append(None)
+    time.sleep(1)
+    at_once.append(len(importing))
+    importing.pop()
+    return lambda *_: None
+
+importing, at_once, x = [], [], torch.empty(8, 2, 16)
+with compiling_for("sm86", rotary), compiling_for("sm86", fused_softmax), ThreadPoolExecutor() as threads:
+    triton.runtime.driver.active.launcher_cls = import_launcher
+    rotation = threads.submit(rotary.apply_rotary_pos_emb, x, x, x[:, 0], x[:, 0])
+    fused_softmax.fused_softmax(x)
+    rotation.result()
+print(at_once)
+"""
+
 WITH_TOO_MANY_STAGES = """
 from ci.compile_kernels import compile_package
 from fp8_index._score import tuning
@@ -138,6 +159,10 @@ def test_a_first_call_compiles_side_by_side_and_for_every_length(run_python, cal
 
 def test_a_failed_compile_is_reported_and_tried_again_and_a_late_thread_compiles(run_python):
     assert run_python("-c", WITH_FAULTS, hide_gpu=True).stdout.endswith("late 1\n")
+
+
+def test_first_calls_on_two_threads_never_import_launchers_at_once(run_python):
+    assert run_python("-c", ON_TWO_THREADS, hide_gpu=True).stdout.endswith("[1, 1, 1, 1]\n")
 
 
 def test_overflowing_shared_memory_fails(run_python):

@@ -3,9 +3,11 @@
 Triton is imported at the first launch. With a release that is not listed here, launches take its public route.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -168,6 +170,15 @@ def after_front_end(kernel: Any, notify: Callable[[], None]) -> None:
             del source.make_ir
 
     kernel.compile = compile_and_notify
+
+
+def launcher_lock() -> contextlib.AbstractContextManager[Any]:
+    """Hold it while launchers are built or loaded. It lies in Triton's namespace, so that every package shares it.
+
+    Triton 3.6 imports each kernel's launcher under the same name. Python gives all those that it has seen before one
+    module object, so a thread could take another's function from it.
+    """
+    return vars(sys.modules["triton"]).setdefault("_launcher_lock", threading.Lock())
 
 
 def build_launcher(kernel: Any) -> None:
