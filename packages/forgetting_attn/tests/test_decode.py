@@ -126,6 +126,7 @@ def test_more_requests_than_a_block_of_them(make_step):
 
 def test_a_long_request_among_short_ones_gets_most_of_the_programs(make_step, force_tiles, monkeypatch):
     force_tiles(tuning.PORTABLE[64]._replace(programs=16, shortest_split=256))
+    monkeypatch.setattr(tuning, "MOST_WAVES", 1)
     allocated, allocator = [], internals.allocator
 
     def keeping(*layout):

@@ -29,7 +29,10 @@ ir.builder.create_for_op = _create_loop_and_use_its_bounds
 def count_dropped_values(source: Any, metadata: dict[str, Any], ttgir: str) -> int:
     """For a kernel that was compiled from `source` to `ttgir`."""
     indents = set(re.findall(r"^( *)(?:%\S+ = )?scf\.for ", ttgir, re.MULTILINE))
-    return 0 if len(indents) < 2 else _count_carried(_lower_with_used_bounds(source, metadata)) - _count_carried(ttgir)
+    if len(indents) < 2:
+        return 0
+    warps = int(re.findall(r'"ttg.num-warps" = (\d+)', ttgir)[0])  # The metadata counts every partition's.
+    return _count_carried(_lower_with_used_bounds(source, metadata | {"num_warps": warps})) - _count_carried(ttgir)
 
 
 def _count_carried(ttgir: str) -> int:
