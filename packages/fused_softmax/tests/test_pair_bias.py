@@ -39,7 +39,7 @@ def kernels(request, device, monkeypatch, launched):
     testing.pretend_device(DeviceInfo("nvidia", (9, 0) if hopper else (8, 0), 0, 2), monkeypatch)
     monkeypatch.setattr(tuning, "FEWEST_PIPELINED_LOGITS", 0)
     yield
-    for name in ("attend", "grad_q", "grad_kv"):
+    for name in ("attend", "grad_q", "grad_kv", "grad_bias"):
         assert (f"{name}_kernel_sm90" in launched) == hopper
 
 
@@ -105,14 +105,14 @@ def test_rows_that_end_at_different_keys(make_inputs, kernels, device, size, que
     check([*tokens, bias.to(bias_dtype)], mask)
 
 
-def test_wider_heads_take_the_hopper_kernel_only_forward(make_inputs, device, monkeypatch, launched):
+def test_wider_heads_take_two_of_the_hopper_kernels(make_inputs, device, monkeypatch, launched):
     if not testing.runs_hopper_kernels(device):
         pytest.skip("needs a Hopper GPU")
     testing.pretend_device(DeviceInfo("nvidia", (9, 0), 0, 2), monkeypatch)
     monkeypatch.setattr(tuning, "FEWEST_PIPELINED_LOGITS", 0)
     inputs = make_inputs((3,), 1, 130, 75, 48)
     check(inputs, random_mask(inputs))
-    assert [name for name in launched if name.endswith("_sm90")] == ["attend_kernel_sm90"]
+    assert [name for name in launched if name.endswith("_sm90")] == ["attend_kernel_sm90", "grad_bias_kernel_sm90"]
 
 
 def test_nan_in_a_real_pair_reaches_only_its_own_query(make_inputs, kernels):

@@ -199,10 +199,10 @@ def _async_copy(target: _Shared, pointers: tl.tensor, mask: Any = None, **_hints
 
 
 def _arrive_after_copies(barrier: _Shared, *, increment_count: Any) -> None:
-    """For all of the only partition that writes."""
+    """For all of the only partition that writes, after any other arrival."""
     barrier.data[0].copies += _unpublished_copies
     _unpublished_copies.clear()
-    for _ in range(barrier.data[0].arrivals):
+    for _ in range(max(barrier.data[0].missing, 1)):
         barrier.data[0].arrive()
     _running[0].pause(lambda: True)
 

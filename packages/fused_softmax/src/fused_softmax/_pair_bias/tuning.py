@@ -1,6 +1,6 @@
 """Tile tables by the heads' width, for `benchmarks/tune_pair_bias.py` to measure. Tile sizes must divide 128."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -25,6 +25,9 @@ class Pipeline(NamedTuple):
     """For each thread of the math warpgroups: 104 or 112. The loader gets what is left."""
 
 
+Row: TypeAlias = Tiles | Pipeline
+
+
 class Problem(NamedTuple):
     dtype: torch.dtype
     width: int
@@ -39,6 +42,7 @@ SET_UP_JOBS = 0.3
 # Wider heads would spill.
 PIPELINED_ATTEND = {32: Pipeline(step=64), 64: Pipeline(step=32)}
 PIPELINED_BACKWARD = {32: Pipeline(step=32)}
+PIPELINED_GRAD_BIAS = {32: Pipeline(step=32, stages=8), 64: Pipeline(step=32, stages=8)}
 
 # They fit the 101,376 bytes of shared memory of a consumer card, with a float32 bias.
 SIXTEEN_BIT = {
@@ -58,19 +62,26 @@ FEWEST_GRAD_BIAS_ROWS = 16
 """In one split, which writes a float32 copy of the bias."""
 
 
-def select_attend(problem: Problem) -> Tiles | Pipeline:
+def select_attend(problem: Problem) -> Row:
     return _select(problem, PIPELINED_ATTEND)
 
 
-def select_grad_q(problem: Problem) -> Tiles | Pipeline:
+def select_grad_q(problem: Problem) -> Row:
     return _select(problem, PIPELINED_BACKWARD)
 
 
 select_grad_kv = select_grad_q  # A sweep replaces one at a time.
 
 
-def select_grad_bias(problem: Problem) -> Tiles:
-    return _portable(problem)
+def select_grad_bias(problem: Problem) -> Row:
+    return _select(problem, PIPELINED_GRAD_BIAS)
+
+
+def count_grad_bias_splits(row: Row, programs: int, rows: int, multiprocessors: int) -> int:
+    most = ceil_div(rows, FEWEST_GRAD_BIAS_ROWS)
+    if isinstance(row, Pipeline):
+        return count_row_splits(programs, most, multiprocessors)
+    return min(ceil_div(multiprocessors * GRAD_BIAS_PROGRAMS, programs), most)
 
 
 def count_row_splits(programs: int, jobs: int, multiprocessors: int) -> int:
@@ -82,7 +93,7 @@ def count_row_splits(programs: int, jobs: int, multiprocessors: int) -> int:
     return min(range(1, min(jobs, multiprocessors) + 1), key=duration)
 
 
-def _select(problem: Problem, pipelined: dict[int, Pipeline]) -> Tiles | Pipeline:
+def _select(problem: Problem, pipelined: dict[int, Pipeline]) -> Row:
     return (problem.pipelined and pipelined.get(max(problem.width, 32))) or _portable(problem)
 
 

@@ -2,10 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ..._common.rings import release, wait_full
-from .loader_sm90 import Side, run_partitions
+from .loader_sm90 import Side, load_jobs
 from .products_sm90 import as_rows_of, masked_logits, start_adding, start_products, zeros
 from .stages_sm90 import (
     TILE,
@@ -13,9 +13,11 @@ from .stages_sm90 import (
     Work,
     find_share,
     find_work,
-    pass_over_rest,
+    make_stages,
+    pass_over,
     resident_tokens,
     result_layout,
+    run_partitions,
     store_resident,
     streamed_bias,
     streamed_tile,
@@ -57,9 +59,9 @@ def _attend(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr,
                 own_sums = gl.sum(weights.reshape(TILE, CONFIG.step // 8, 8), 1)
                 sums = sums * as_rows_of(rescale, sums) + gl.convert_layout(own_sums, result_layout(8))
                 total, row_max = warpgroup_mma_wait(0, deps=adding)[0], new_max
-            release(stages.ring, count, ONLY_ASYNC=True)
+            release(stages.ring, count)
             count += 1
-        count = pass_over_rest(stages, count, share)
+        count = pass_over(stages, count, share.job_steps - share.steps)
 
         row_sum, tokens = gl.convert_layout(gl.sum(sums, 1), row_max.type.layout), resident_tokens(share, CONFIG)
         store_resident(out, share, work, total * as_rows_of(1 / row_sum, total), CONFIG)
@@ -69,12 +71,12 @@ def _attend(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr,
 
 @gluon.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
 def attend_kernel_sm90(
-    q: View,
-    k: View,
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
     v: View,
     out: View,
     statistics: gl.tensor,
-    bias: gl.tensor,
+    bias: tma.tensor_descriptor,
     masks: gl.tensor,
     stops: gl.tensor,
     rows: gl.tensor,
@@ -85,5 +87,6 @@ def attend_kernel_sm90(
     splits: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    work, of_keys = find_work(stops, splits, rows, heads, queries, keys), Side((k, v), ((masks, 1),))
-    run_partitions(_attend, (out, statistics, scale), work, Side((q,), ()), of_keys, bias, False, CONFIG)
+    work, stages = find_work(stops, splits, rows, heads, queries, keys), make_stages(q, bias, CONFIG.stages, CONFIG)
+    sources = (Side((q,), (), ()), Side((k,), ((masks, 1),), (v,)), bias)
+    run_partitions(load_jobs, sources, _attend, (out, statistics, scale), stages, work, False, CONFIG)

@@ -28,7 +28,6 @@ def grad_bias_kernel(
     v: View,
     grad_out: View,
     sums: tl.tensor,
-    splits: tl.tensor,
     statistics: tl.tensor,
     deltas: tl.tensor,
     bias: tl.tensor | None,
@@ -39,6 +38,7 @@ def grad_bias_kernel(
     queries: tl.tensor,
     keys: tl.tensor,
     scale: tl.tensor,
+    splits: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
     """`sums` is float32 `[B, splits, H, Q, K]`."""

@@ -2,10 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ..._common.rings import release, wait_full
-from .loader_sm90 import Side, run_partitions
+from .loader_sm90 import Side, load_jobs
 from .products_sm90 import as_rows_of, start_adding, start_products, zeros
 from .stages_sm90 import (
     TILE,
@@ -13,7 +13,9 @@ from .stages_sm90 import (
     Work,
     find_share,
     find_work,
-    pass_over_rest,
+    make_stages,
+    pass_over,
+    run_partitions,
     store_resident,
     streamed_bias,
     streamed_tile,
@@ -57,9 +59,9 @@ def _grad_kv(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr
                 grad_logits = weights * (warpgroup_mma_wait(0, deps=[pending_grads]) - delta)
                 adding = start_adding(of_values, weights, grads) + start_adding(of_keys, grad_logits, query_tile)
                 of_values, _, of_keys, _ = warpgroup_mma_wait(0, deps=adding)
-            release(stages.ring, count, ONLY_ASYNC=True)
+            release(stages.ring, count)
             count += 1
-        count = pass_over_rest(stages, count, share)
+        count = pass_over(stages, count, share.job_steps - share.steps)
         real = as_rows_of(mask, of_keys) != HIDDEN
         store_resident(grad_k, share, work, gl.where(real, of_keys * scale, 0.0), CONFIG)
         store_resident(grad_v, share, work, gl.where(real, of_values, 0.0), CONFIG)
@@ -67,15 +69,15 @@ def _grad_kv(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr
 
 @gluon.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
 def grad_kv_kernel_sm90(
-    q: View,
-    k: View,
-    v: View,
-    grad_out: View,
+    q: tma.tensor_descriptor,
+    k: tma.tensor_descriptor,
+    v: tma.tensor_descriptor,
+    grad_out: tma.tensor_descriptor,
     grad_k: View,
     grad_v: View,
     statistics: gl.tensor,
     deltas: gl.tensor,
-    bias: gl.tensor,
+    bias: tma.tensor_descriptor,
     masks: gl.tensor,
     stops: gl.tensor,
     rows: gl.tensor,
@@ -86,6 +88,7 @@ def grad_kv_kernel_sm90(
     splits: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    of_queries = Side((q, grad_out), ((statistics, 2), (statistics + padded(queries), 2), (deltas, 1)))
-    work, of_keys = find_work(stops, splits, rows, heads, keys, queries), Side((k, v), ((masks, 1),))
-    run_partitions(_grad_kv, (grad_k, grad_v, scale), work, of_keys, of_queries, bias, True, CONFIG)
+    work, stages = find_work(stops, splits, rows, heads, keys, queries), make_stages(q, bias, CONFIG.stages, CONFIG)
+    of_queries = Side((q, grad_out), ((statistics, 2), (statistics + padded(queries), 2), (deltas, 1)), ())
+    sources = (Side((k, v), ((masks, 1),), ()), of_queries, bias)
+    run_partitions(load_jobs, sources, _grad_kv, (grad_k, grad_v, scale), stages, work, True, CONFIG)

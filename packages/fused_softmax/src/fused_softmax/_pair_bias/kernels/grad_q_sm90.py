@@ -2,10 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
 from ..._common.rings import release, wait_full
-from .loader_sm90 import Side, run_partitions
+from .loader_sm90 import Side, load_jobs
 from .products_sm90 import masked_logits, start_adding, start_products, zeros
 from .stages_sm90 import (
     TILE,
@@ -13,8 +13,10 @@ from .stages_sm90 import (
     Work,
     find_share,
     find_work,
-    pass_over_rest,
+    make_stages,
+    pass_over,
     resident_tokens,
+    run_partitions,
     store_resident,
     streamed_bias,
     streamed_tile,
@@ -57,23 +59,23 @@ def _grad_q(stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr,
                 weights = recompute_weights(logits, row_max[:, None], log_sum[:, None])
                 adding = start_adding(total, weights * (grad_weights - delta[:, None]), key_tile)
                 total = warpgroup_mma_wait(0, deps=adding)[0]
-            release(stages.ring, count, ONLY_ASYNC=True)
+            release(stages.ring, count)
             count += 1
-        count = pass_over_rest(stages, count, share)
+        count = pass_over(stages, count, share.job_steps - share.steps)
         store_resident(grad_q, share, work, total * scale, CONFIG)
 
 
 @gluon.jit(do_not_specialize=[*UNSPECIALIZED, "splits"])
 def grad_q_kernel_sm90(
-    q: View,
+    q: tma.tensor_descriptor,
     k: View,
     v: View,
-    grad_out: View,
-    out: View,
+    grad_out: tma.tensor_descriptor,
+    out: tma.tensor_descriptor,
     grad_q: View,
     statistics: gl.tensor,
     deltas: gl.tensor,
-    bias: gl.tensor,
+    bias: tma.tensor_descriptor,
     masks: gl.tensor,
     stops: gl.tensor,
     rows: gl.tensor,
@@ -84,6 +86,7 @@ def grad_q_kernel_sm90(
     splits: gl.tensor,
     CONFIG: gl.constexpr,
 ) -> None:
-    of_queries = Side((q, grad_out, out), ((statistics, 2), (statistics + padded(queries), 2)))
-    work, of_keys = find_work(stops, splits, rows, heads, queries, keys), Side((k, v), ((masks, 1),))
-    run_partitions(_grad_q, (grad_q, deltas, scale), work, of_queries, of_keys, bias, False, CONFIG)
+    work, stages = find_work(stops, splits, rows, heads, queries, keys), make_stages(q, bias, CONFIG.stages, CONFIG)
+    of_queries = Side((q, grad_out, out), ((statistics, 2), (statistics + padded(queries), 2)), ())
+    sources = (of_queries, Side((), ((masks, 1),), (k, v)), bias)
+    run_partitions(load_jobs, sources, _grad_q, (grad_q, deltas, scale), stages, work, False, CONFIG)

@@ -1,58 +1,73 @@
-"""The warpgroup that fills the ring of `stages_sm90.py`. Its copies, unlike TMA's, turn hidden keys into zeros."""
+"""The warpgroup that fills the ring of `stages_sm90.py`.
+
+It shares its scheduler with four busy warps, so it leaves what it can to the TMA unit. Its threads copy only vectors,
+and tiles in which hidden keys must arrive as zeros.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from ..._common.rings import buffer, publish_copies, wait_free
-from .stages_sm90 import (
-    GROUPS,
-    TILE,
-    Stages,
-    Work,
-    bias_buffer,
-    count_steps,
-    load_stops,
-    make_stages,
-    place_of_row,
-    vector_buffer,
-)
+from ..._common.copies import async_load
+from ..._common.rings import buffer, publish_copies, stage, wait_free
+from .stages_sm90 import TILE, Stages, Work, bias_buffer, count_steps, load_stops, place_of_row, vector_buffer
 from .tiles import HIDDEN, Place, View, padded, token_addresses
 
 
 class Side(NamedTuple):
     """What a kernel reads of the queries, or of the keys."""
 
-    views: gl.tuple
+    descriptors: gl.tuple
     vectors: gl.tuple
     """Each is a pointer, and how many padded vectors lie there for each head of queries or each row of keys."""
+    zeroed: gl.tuple
+    """Views of streamed keys or values, whose tiles follow those of the descriptors."""
+
+
+class Pair(NamedTuple):
+    """Where two tiles begin."""
+
+    places: gl.tuple
+    firsts: gl.tuple
 
 
 @gluon.constexpr_function
-def _copy_layout(columns: int, bits: int) -> gl.BlockedLayout:
-    across = columns * bits // 128
-    return gl.BlockedLayout([1, 128 // bits], [32 // across, across], [4, 1], [1, 0])
+def _copy_layout(columns: int) -> gl.BlockedLayout:
+    return gl.BlockedLayout([1, 8], [32 * 8 // columns, columns // 8], [4, 1], [1, 0])
 
 
 @gluon.jit
 def _tile_tokens(CONFIG: gl.constexpr) -> gl.tensor:
-    return gl.arange(0, TILE, gl.SliceLayout(1, _copy_layout(CONFIG.width, 16)))
+    return gl.arange(0, TILE, gl.SliceLayout(1, _copy_layout(CONFIG.width)))
 
 
 @gluon.jit
-def _copy_tile(
-    target: gl.shared_memory_descriptor,
-    view: View,
-    place: Place,
-    first: gl.tensor,
-    live: gl.tensor,
-    CONFIG: gl.constexpr,
+def _full(stages: Stages, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return stages.ring.full.index(stage(stages.ring, count))
+
+
+@gluon.jit
+def begin_item(stages: Stages, count: gl.tensor, TMA_BYTES: gl.constexpr) -> None:
+    wait_free(stages.ring, count)
+    mbarrier.expect(_full(stages, count), TMA_BYTES)
+
+
+@gluon.jit
+def copy_tiles(
+    stages: Stages, count: gl.tensor, SLOT: gl.constexpr, descriptor: tma.tensor_descriptor, pair: Pair
 ) -> None:
-    features = gl.arange(0, CONFIG.width, gl.SliceLayout(0, _copy_layout(CONFIG.width, 16)))
-    pointers, mask = token_addresses(view, place, first, _tile_tokens(CONFIG), features, live, CONFIG)
-    async_copy.async_copy_global_to_shared(target, pointers, mask)
+    for index in gl.static_range(2):
+        place, target = pair.places[index], buffer(stages.ring, count, 2 * SLOT + index)
+        corner = [place.batch, place.row, place.head, pair.firsts[index], 0]
+        async_load(descriptor, corner, _full(stages, count), target)
+
+
+@gluon.jit
+def copy_bias(stages: Stages, count: gl.tensor, bias: tma.tensor_descriptor, work: Work, first: gl.tensor) -> None:
+    corner = [work.batch, work.head, work.first, first]
+    async_load(bias, corner, _full(stages, count), bias_buffer(stages, count))
 
 
 @gluon.jit
@@ -61,15 +76,32 @@ def _vector_start(vector: gl.tuple, place: Place, tokens: gl.tensor, OF_KEYS: gl
 
 
 @gluon.jit
-def _copy_vector(target: gl.shared_memory_descriptor, start: gl.tensor) -> None:
-    async_copy.async_copy_global_to_shared(target, start + gl.arange(0, TILE, gl.BlockedLayout([1], [32], [4], [0])))
+def copy_vectors(
+    stages: Stages,
+    count: gl.tensor,
+    SLOT: gl.constexpr,
+    vector: gl.tuple,
+    pair: Pair,
+    tokens: gl.tensor,
+    OF_KEYS: gl.constexpr,
+) -> None:
+    lanes = gl.arange(0, 2 * TILE, gl.BlockedLayout([1], [32], [4], [0]))
+    lower = _vector_start(vector, pair.places[0], tokens, OF_KEYS) + pair.firsts[0]
+    upper = _vector_start(vector, pair.places[1], tokens, OF_KEYS) + pair.firsts[1]
+    pointers = gl.where(lanes < TILE, lower + lanes, upper + (lanes - TILE))
+    async_copy.async_copy_global_to_shared(vector_buffer(stages, count, SLOT), pointers)
 
 
 @gluon.jit
-def _copy_bias(target: gl.shared_memory_descriptor, start: gl.tensor, length: gl.tensor) -> None:
-    LAYOUT: gl.constexpr = _copy_layout(TILE, target.dtype.primitive_bitwidth)
-    rows, columns = gl.arange(0, TILE, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE, gl.SliceLayout(0, LAYOUT))
-    async_copy.async_copy_global_to_shared(target, start + (rows[:, None] * length + columns[None, :]))
+def _copy_real_keys(
+    stages: Stages, count: gl.tensor, SLOT: gl.constexpr, view: View, pair: Pair, real: gl.tuple, CONFIG: gl.constexpr
+) -> None:
+    tokens = _tile_tokens(CONFIG)
+    features = gl.arange(0, CONFIG.width, gl.SliceLayout(0, _copy_layout(CONFIG.width)))
+    for index in gl.static_range(2):
+        place, first = pair.places[index], pair.firsts[index]
+        pointers, mask = token_addresses(view, place, first, tokens, features, real[index], CONFIG)
+        async_copy.async_copy_global_to_shared(buffer(stages.ring, count, 2 * SLOT + index), pointers, mask)
 
 
 @gluon.jit
@@ -83,85 +115,42 @@ def _load_masks(keys: Side, places: gl.tuple, work: Work, first: gl.tensor, CONF
 
 
 @gluon.jit
-def _load_jobs(
-    stages: Stages,
-    work: Work,
-    resident: Side,
-    streamed: Side,
-    bias: gl.tensor,
-    KEYS_RESIDENT: gl.constexpr,
-    CONFIG: gl.constexpr,
-) -> None:
-    ring, tokens, length, count = stages.ring, _tile_tokens(CONFIG), padded(work.streamed_tokens), gl.to_tensor(0)
-    matrix = work.batch.to(gl.int64) * work.heads + work.head
-    bias_rows = bias + (matrix * padded(work.resident_tokens) + work.first) * length
+def load_jobs(stages: Stages, work: Work, sources: gl.tuple, KEYS_RESIDENT: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    resident, streamed, bias = sources
+    PAIR_BYTES: gl.constexpr = 2 * resident.descriptors[0].block_type.nbytes
+    count = gl.to_tensor(0)
     for upper in range(work.first_row, work.rows, work.row_step):
         stops = load_stops(work, upper)
         steps = count_steps(work, work.first, gl.maximum(stops[0], stops[1]), KEYS_RESIDENT)
         places = place_of_row(work, upper), place_of_row(work, upper + 1)
         if not KEYS_RESIDENT:  # A step ahead, since the copies wait for them.
             masks = _load_masks(streamed, places, work, 0, CONFIG)
-        for tensor in gl.static_range(len(resident.views)):
-            wait_free(ring, count)
-            for group in gl.static_range(GROUPS):
-                place, first = places[group % 2], work.first + group // 2 * TILE
-                live = tokens < work.resident_tokens - first
-                _copy_tile(buffer(ring, count, group), resident.views[tensor], place, first, live, CONFIG)
+        for tensor in gl.static_range(len(resident.descriptors)):
+            begin_item(stages, count, 2 * PAIR_BYTES)
+            for half in gl.static_range(2):
+                pair = Pair(places, (work.first + half * TILE, work.first + half * TILE))
+                copy_tiles(stages, count, half, resident.descriptors[tensor], pair)
                 if tensor < len(resident.vectors):
-                    start = _vector_start(resident.vectors[tensor], place, work.resident_tokens, KEYS_RESIDENT)
-                    _copy_vector(vector_buffer(stages, count, group), start + first)
-            publish_copies(ring, count)
+                    vector = resident.vectors[tensor]
+                    copy_vectors(stages, count, half, vector, pair, work.resident_tokens, KEYS_RESIDENT)
+            publish_copies(stages.ring, count)
             count += 1
 
         for step in range(steps):
-            if KEYS_RESIDENT:
-                lives = (tokens < work.streamed_tokens - step * TILE, tokens < work.streamed_tokens - step * TILE)
-            else:
-                lives = (masks[0] != HIDDEN, masks[1] != HIDDEN)
+            if not KEYS_RESIDENT:
+                real = (masks[0] != HIDDEN, masks[1] != HIDDEN)
                 masks = _load_masks(streamed, places, work, gl.minimum(step + 1, steps - 1) * TILE, CONFIG)
-            wait_free(ring, count)
-            for half in gl.static_range(2):
-                _copy_bias(bias_buffer(stages, count, half), bias_rows + (half * length + step) * TILE, length)
-            for row in gl.static_range(2):
-                for index in gl.static_range(len(streamed.vectors)):
-                    start = _vector_start(streamed.vectors[index], places[row], work.streamed_tokens, not KEYS_RESIDENT)
-                    _copy_vector(vector_buffer(stages, count, 2 * index + row), start + step * TILE)
-                for index in gl.static_range(2):
-                    target = buffer(ring, count, 2 * index + row)
-                    _copy_tile(target, streamed.views[index], places[row], step * TILE, lives[row], CONFIG)
-            publish_copies(ring, count)
+            tokens = Pair(places, (step * TILE, step * TILE))
+            begin_item(stages, count, bias.block_type.nbytes + len(streamed.descriptors) * PAIR_BYTES)
+            copy_bias(stages, count, bias, work, step * TILE)
+            for slot in gl.static_range(2):
+                if slot < len(streamed.descriptors):
+                    copy_tiles(stages, count, slot, streamed.descriptors[slot], tokens)
+                else:
+                    view = streamed.zeroed[slot - len(streamed.descriptors)]
+                    _copy_real_keys(stages, count, slot, view, tokens, real, CONFIG)
+            for slot in gl.static_range(len(streamed.vectors)):
+                vector = streamed.vectors[slot]
+                copy_vectors(stages, count, slot, vector, tokens, work.streamed_tokens, not KEYS_RESIDENT)
+            publish_copies(stages.ring, count)
             count += 1
-
-
-@gluon.jit
-def _call(
-    math: gl.constexpr, stages: Stages, work: Work, operands: gl.tuple, GROUP: gl.constexpr, CONFIG: gl.constexpr
-) -> None:
-    """A partition cannot be a function that came as an argument."""
-    math(stages, work, operands, GROUP, CONFIG)
-
-
-@gluon.jit
-def run_partitions(
-    math: gl.constexpr,
-    operands: gl.tuple,
-    work: Work,
-    resident: Side,
-    streamed: Side,
-    bias: gl.tensor,
-    KEYS_RESIDENT: gl.constexpr,
-    CONFIG: gl.constexpr,
-) -> None:
-    """`math(stages, work, operands, GROUP, CONFIG)` in four warpgroups, beside the loader."""
-    stages = make_stages(resident.views[0], bias, CONFIG)
-    gl.warp_specialize(
-        [
-            (_load_jobs, (stages, work, resident, streamed, bias, KEYS_RESIDENT, CONFIG)),
-            (_call, (math, stages, work, operands, 0, CONFIG)),
-            (_call, (math, stages, work, operands, 1, CONFIG)),
-            (_call, (math, stages, work, operands, 2, CONFIG)),
-            (_call, (math, stages, work, operands, 3, CONFIG)),
-        ],
-        [4, 4, 4, 4],
-        [CONFIG.registers, CONFIG.registers, CONFIG.registers, CONFIG.registers],
-    )

@@ -5,28 +5,28 @@ both rows share each tile of the bias, and both halves of the tokens share each 
 math warpgroups take a half and a row each. A program keeps its head and tokens, and walks one split of the rows.
 
 A job's items in the ring are first one for each resident tensor, with a tile for each GROUP, and then one for each 64
-streamed tokens. A *vector* has a float32 for each token of a tile.
+streamed tokens. An item's *slot* has two tiles, one for each row. A *vector* has a float32 for each token of a slot.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ..._common.rings import UNSWIZZLED, Ring, buffer, make_ring, release, stage, wait_full
 from .tiles import Place, View, place_of, token_addresses
 
 TILE = gl.constexpr(64)
 GROUPS = gl.constexpr(4)
-_VECTORS = gl.constexpr(6)
-_LOADER_THREADS = gl.constexpr(128)
+_VECTORS = gl.constexpr(3)
+_WRITERS = gl.constexpr(128 + 1)  # The loader's threads, and its announcement of the TMA unit's bytes.
 
 
 class Stages(NamedTuple):
     ring: Ring
     vectors: gl.shared_memory_descriptor
     bias: gl.shared_memory_descriptor
-    """A tile for each half."""
 
 
 class Work(NamedTuple):
@@ -62,33 +62,70 @@ def result_layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.constexpr_function
-def _tile_layout(width: int) -> gl.NVMMASharedLayout:
-    return gl.NVMMASharedLayout(swizzle_byte_width=2 * width, element_bitwidth=16)
+def _tile_layout(columns: int, bits: int) -> gl.NVMMASharedLayout:
+    return gl.NVMMASharedLayout(swizzle_byte_width=min(columns * bits // 8, 128), element_bitwidth=bits)
 
 
 @gluon.jit
-def make_stages(tokens: View, bias: gl.tensor, CONFIG: gl.constexpr) -> Stages:
-    WIDTH: gl.constexpr = CONFIG.width
-    tiles = gl.allocate_shared_memory(
-        tokens.pointer.dtype.element_ty, [CONFIG.stages * GROUPS, TILE, WIDTH], _tile_layout(WIDTH)
-    )
+def _allocate_tiles(descriptor: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    ROWS: gl.constexpr = descriptor.block_type.shape[-2]
+    COLUMNS: gl.constexpr = descriptor.block_type.shape[-1]
+    LAYOUT: gl.constexpr = _tile_layout(COLUMNS, descriptor.dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT, ROWS, COLUMNS], LAYOUT)
+
+
+@gluon.jit
+def make_stages(
+    tokens: tma.tensor_descriptor, bias: tma.tensor_descriptor, BIAS_STAGES: gl.constexpr, CONFIG: gl.constexpr
+) -> Stages:
     return Stages(
-        make_ring(tiles, _LOADER_THREADS, GROUPS, GROUPS),
-        gl.allocate_shared_memory(gl.float32, [CONFIG.stages * _VECTORS, TILE], UNSWIZZLED),
-        gl.allocate_shared_memory(
-            bias.dtype.element_ty, [CONFIG.stages * 2, TILE, TILE], gl.SwizzledSharedLayout(8, 1, 8, [1, 0])
-        ),
+        make_ring(_allocate_tiles(tokens, CONFIG.stages * GROUPS), _WRITERS, GROUPS, GROUPS),
+        gl.allocate_shared_memory(gl.float32, [CONFIG.stages * _VECTORS, 2 * TILE], UNSWIZZLED),
+        _allocate_tiles(bias, BIAS_STAGES),
     )
 
 
 @gluon.jit
-def vector_buffer(stages: Stages, count: gl.tensor, NUMBER: gl.constexpr) -> gl.shared_memory_descriptor:
-    return stages.vectors.index(stage(stages.ring, count) * _VECTORS + NUMBER)
+def _call(
+    function: gl.constexpr, stages: Stages, work: Work, arguments: gl.tuple, ROLE: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
+    """A partition cannot be a function that came as an argument."""
+    function(stages, work, arguments, ROLE, CONFIG)
 
 
 @gluon.jit
-def bias_buffer(stages: Stages, count: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_descriptor:
-    return stages.bias.index(stage(stages.ring, count) * 2 + HALF)
+def run_partitions(
+    load: gl.constexpr,
+    sources: gl.tuple,
+    math: gl.constexpr,
+    operands: gl.tuple,
+    stages: Stages,
+    work: Work,
+    KEYS_RESIDENT: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    """`load(stages, work, sources, KEYS_RESIDENT, CONFIG)` beside four of `math(..., operands, GROUP, CONFIG)`."""
+    gl.warp_specialize(
+        [
+            (_call, (load, stages, work, sources, KEYS_RESIDENT, CONFIG)),
+            (_call, (math, stages, work, operands, 0, CONFIG)),
+            (_call, (math, stages, work, operands, 1, CONFIG)),
+            (_call, (math, stages, work, operands, 2, CONFIG)),
+            (_call, (math, stages, work, operands, 3, CONFIG)),
+        ],
+        [4, 4, 4, 4],
+        [CONFIG.registers, CONFIG.registers, CONFIG.registers, CONFIG.registers],
+    )
+
+
+@gluon.jit
+def vector_buffer(stages: Stages, count: gl.tensor, SLOT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return stages.vectors.index(stage(stages.ring, count) * _VECTORS + SLOT)
+
+
+@gluon.jit
+def bias_buffer(stages: Stages, count: gl.tensor) -> gl.shared_memory_descriptor:
+    return stages.bias.index(stage(stages.ring, count))
 
 
 @gluon.jit
@@ -139,12 +176,20 @@ def find_share(work: Work, row: gl.tensor, GROUP: gl.constexpr, KEYS_RESIDENT: g
 
 
 @gluon.jit
+def resident_vector(
+    stages: Stages, count: gl.tensor, SLOT: gl.constexpr, TILE_NUMBER: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tensor:
+    part = vector_buffer(stages, count, SLOT).slice(TILE_NUMBER * TILE, TILE)
+    return part.load(gl.SliceLayout(1, result_layout(CONFIG.step)))
+
+
+@gluon.jit
 def take_resident(stages: Stages, count: gl.tensor, GROUP: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """A tile, and its vector, which means nothing unless the loader was given one."""
     wait_full(stages.ring, count)
     tile = buffer(stages.ring, count, GROUP).load(result_layout(CONFIG.width))
-    vector = vector_buffer(stages, count, GROUP).load(gl.SliceLayout(1, result_layout(CONFIG.step)))
-    release(stages.ring, count, ONLY_ASYNC=True)
+    vector = resident_vector(stages, count, GROUP // 2, GROUP % 2, CONFIG)
+    release(stages.ring, count)
     return tile, vector
 
 
@@ -170,7 +215,7 @@ def streamed_vector(
     GROUP: gl.constexpr,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    part = vector_buffer(stages, count, 2 * VECTOR + GROUP % 2).slice(FIRST, CONFIG.step)
+    part = vector_buffer(stages, count, VECTOR).slice(GROUP % 2 * TILE + FIRST, CONFIG.step)
     return part.load(gl.SliceLayout(0, result_layout(CONFIG.step)))[None, :]
 
 
@@ -178,13 +223,14 @@ def streamed_vector(
 def streamed_bias(
     stages: Stages, count: gl.tensor, FIRST: gl.constexpr, GROUP: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    return bias_buffer(stages, count, GROUP // 2).slice(FIRST, CONFIG.step, 1).load(result_layout(CONFIG.step))
+    half = bias_buffer(stages, count).slice(GROUP // 2 * TILE, TILE)
+    return half.slice(FIRST, CONFIG.step, 1).load(result_layout(CONFIG.step))
 
 
 @gluon.jit
-def pass_over_rest(stages: Stages, count: gl.tensor, share: Share) -> gl.tensor:
-    """The items that only other warpgroups need. Returns the count after them."""
-    for _ in range(share.steps, share.job_steps):
+def pass_over(stages: Stages, count: gl.tensor, items: gl.tensor) -> gl.tensor:
+    """Items that only other warpgroups need. Returns the count after them."""
+    for _ in range(items):
         wait_full(stages.ring, count)
         release(stages.ring, count, ONLY_ASYNC=True)
         count += 1

@@ -13,11 +13,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ...copies import async_load
 from ...rings import Ring, buffer, publish, stage, wait_free
 from ..early_start import await_earlier_kernels
 from ..logits import LOG2_E, LogitOptions
 from ..sm90 import jobs
-from ..sm90.copies import async_load
 from ..sm90.forward import ForwardOperands, forward
 from ..sm90.jobs import (
     ABSENT_QUERY,

@@ -14,8 +14,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
+from ...copies import async_add, async_store, await_reads, fence_global_writes
 from ...rings import SWIZZLED, UNSWIZZLED, Ring, buffer, make_ring, publish, release, wait_free, wait_full
-from .copies import async_add, async_store, await_reads, fence_global_writes
 from .jobs import GROUP_ROWS, HIDDEN_KEY, post_words, read_words
 from .products import Resident, tile_part, unhoisted
 from .warpgroup import Tile, own_positions, zero_rows, zeros

@@ -6,9 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
+from ...copies import async_load
 from ...rings import SWIZZLED, Ring, buffer, make_ring, stage, wait_free
 from ..config import part_width
-from .copies import async_load
 
 _part_width = triton.constexpr_function(part_width)
 

@@ -1,4 +1,4 @@
-# A copy of shared/src/kernel_shared/copied/attention/sm90/copies.py. Edit that file and run `nox -s sync`.
+# A copy of shared/src/kernel_shared/copied/copies.py. Edit that file and run `nox -s sync`.
 """The TMA unit's operations, under one name for every Triton release that the kernels support."""
 
 from typing import Any
