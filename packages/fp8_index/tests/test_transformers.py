@@ -127,6 +127,38 @@ def test_documents_stay_apart_with_a_mask_and_a_cache(model):
         assert_close(model(ids, torch.ones_like(ids), position_ids).logits[:, 6:], expected, rms=FLOAT32)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_collators_boundaries_keep_documents_apart(model, dtype):
+    ids, boundaries = torch.randint(50, (2, K)), torch.tensor([0, 3, 3, K, K + 5, 2 * K], dtype=dtype)
+    documents = ids.flatten().split([3, K - 3, 5, K - 5])
+    expected = torch.cat([model(document[None]).logits[0] for document in documents])
+    with patch(model, backend="reference"):
+        assert_close(model(ids, cu_seq_lens_q=boundaries).logits.flatten(0, 1), expected, rms=FLOAT32)
+
+
+@torch.no_grad()
+def test_padding_between_documents_does_not_join_them(model):
+    ids, mask = torch.randint(50, (1, 8)), torch.tensor([[1, 1, 1, 0, 1, 1, 1, 1]])
+    position_ids = torch.tensor([[2, 3, 4, 1, 2, 3, 4, 5]])
+    expected = model(ids[:, 4:], position_ids=position_ids[:, 4:]).logits
+    with patch(model, backend="reference"):
+        assert_close(model(ids, mask, position_ids).logits[:, 4:], expected, rms=FLOAT32)
+
+
+@torch.no_grad()
+def test_positions_never_hide_cached_tokens(model):
+    ids = torch.randint(50, (1, K))
+
+    def resume():
+        cache = model(ids[:, :-2]).past_key_values
+        return model(ids[:, -2:], position_ids=torch.arange(2)[None], past_key_values=cache).logits
+
+    expected = resume()
+    with patch(model, backend="reference"):
+        assert_close(resume(), expected, rms=FLOAT32)
+
+
 @pytest.mark.parametrize("beams", [1, 2])
 def test_generation_from_a_cache_that_outgrows_k(model, selections, beams):
     arguments, overlaps = batch("padded", 6)[0], []
@@ -306,6 +338,8 @@ def test_refusals():
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, ValueError, r"attention_mask must have shape .*\[1, 4\]"),
         ({"attention_mask": torch.ones(1, 4), "past_key_values": cache}, ValueError, r"\[1, 8\], got \[1, 4\]"),
         ({"output_attentions": True}, NotImplementedError, "output_attentions=True"),
+        ({"cu_seq_lens_q": torch.tensor([0, 4]), "past_key_values": cache}, NotImplementedError, "cu_seq_lens_q"),
+        ({"cu_seq_lens_q": [0, 4]}, TypeError, "cu_seq_lens_q must be a tensor"),
         ({"is_causal": False}, NotImplementedError, "is_causal=False"),
         ({"past_key_values": stock_cache}, ValueError, "filled by a model that is not patched"),
         ({"past_key_values": transformers.StaticCache(model.config, 9)}, NotImplementedError, "needs a DynamicCache"),

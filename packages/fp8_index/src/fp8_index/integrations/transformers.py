@@ -106,9 +106,8 @@ class Patch:
         cached, wants_loss = _count_cached(kwargs.get("past_key_values")), self._train_indexer and decoder.training
         if wants_loss and cached:
             raise NotImplementedError("the indexer's loss needs unquantised keys, not a cache; call model.eval() first")
-        visibility = find_visibility(
-            tokens, cached, kwargs.get("attention_mask"), kwargs.get("position_ids"), wants_loss
-        )
+        mask, position_ids, boundaries = map(kwargs.get, ("attention_mask", "position_ids", "cu_seq_lens_q"))
+        visibility = find_visibility(tokens, cached, mask, position_ids, boundaries, wants_loss)
         self._losses, self._in_forward, self._with_gradients = [], True, torch.is_grad_enabled()
         return (), kwargs | {"attention_mask": dict.fromkeys(decoder.config.layer_types, visibility)}
 
