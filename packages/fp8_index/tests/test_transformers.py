@@ -228,6 +228,19 @@ def test_training_with_the_indexers_loss(model, selections, checkpointing):
         patched.pop_indexer_loss()
 
 
+def test_calls_without_gradients_leave_the_indexers_loss(model):
+    """Preference training calls a reference model, or generates, without leaving training mode."""
+    ids, patched = torch.randint(50, (2, 12)), patch(model, train_indexer=True, backend="reference")
+    weight = indexers(model)[0].wk.weight
+    model.train()(ids)
+    (expected,) = torch.autograd.grad(patched.pop_indexer_loss(), weight)
+    model(ids)
+    with torch.no_grad():
+        model(ids.flip(1))
+    model.generate(ids, max_new_tokens=2)
+    assert_close(torch.autograd.grad(patched.pop_indexer_loss(), weight)[0], expected, rms=FLOAT32)
+
+
 def test_reentrant_checkpointing_trains_all_but_the_indexer(model):
     arguments, stock = batch("plain", K), copy.deepcopy(model)
     model.gradient_checkpointing_enable({"use_reentrant": True})

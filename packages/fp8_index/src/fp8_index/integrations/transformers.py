@@ -32,7 +32,8 @@ def patch(model: torch.nn.Module, *, train_indexer: bool = False, backend: Backe
     Args:
         model: A `DeepseekV32Model` or a `GlmMoeDsaModel`, or a module that holds one. The kernels need bfloat16 or
             float16, from the weights or from autocast.
-        train_indexer: Whether each call in training mode computes the loss that `Patch.pop_indexer_loss` returns.
+        train_indexer: Whether each call in training mode, with gradients enabled, computes the loss that
+            `Patch.pop_indexer_loss` returns.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
     """
     if not isinstance(model, torch.nn.Module):
@@ -50,7 +51,7 @@ class Patch:
     def __init__(self, decoder: Any, train_indexer: bool, backend: Backend) -> None:
         self._family, self._train_indexer, self._backend = _FAMILIES[type(decoder).__name__], train_indexer, backend
         self._losses: list[Tensor] = []
-        self._in_forward = self._with_gradients = False
+        self._in_forward = False
         layers = [block.self_attn for block in decoder.layers]
         self._replaced = [(layer, vars(layer).get(_forward_name(layer))) for layer in layers]
         for layer, previous in self._replaced:
@@ -64,13 +65,14 @@ class Patch:
         ]
 
     def pop_indexer_loss(self) -> Tensor:
-        """The last call's `indexer_loss`, averaged over real tokens and summed over layers, to add to the model's.
+        """The last training call's `indexer_loss`, averaged over real tokens and summed over layers.
 
-        Its gradient reaches only the indexers, and nothing else's reaches them.
+        Add it to the model's loss. Its gradient reaches only the indexers, and nothing else's reaches them.
         """
         if not self._losses:
             raise RuntimeError(
                 "there is no indexer loss: it needs patch(model, train_indexer=True), and a new call in training mode"
+                " with gradients enabled"
             )
         losses, self._losses = self._losses, []
         return torch.stack([loss.to(losses[-1].device) for loss in losses]).sum()
@@ -103,12 +105,15 @@ class Patch:
         if tokens is None:
             return None  # The model refuses this itself.
         _check_settings(decoder, kwargs)
-        cached, wants_loss = _count_cached(kwargs.get("past_key_values")), self._train_indexer and decoder.training
+        cached = _count_cached(kwargs.get("past_key_values"))
+        wants_loss = self._train_indexer and decoder.training and torch.is_grad_enabled()
         if wants_loss and cached:
             raise NotImplementedError("the indexer's loss needs unquantised keys, not a cache; call model.eval() first")
         mask, position_ids, boundaries = map(kwargs.get, ("attention_mask", "position_ids", "cu_seq_lens_q"))
         visibility = find_visibility(tokens, cached, mask, position_ids, boundaries, wants_loss)
-        self._losses, self._in_forward, self._with_gradients = [], True, torch.is_grad_enabled()
+        if wants_loss:
+            self._losses = []
+        self._in_forward = True
         return (), kwargs | {"attention_mask": dict.fromkeys(decoder.config.layer_types, visibility)}
 
     def _end(self, *_: object) -> None:
@@ -129,7 +134,7 @@ class Patch:
             raise TypeError("a patched layer must be reached by calling its model, not on its own or through `forward`")
         if layer.training and layer.attention_dropout:
             raise NotImplementedError(f"attention_dropout must be 0 in training, got {layer.attention_dropout}")
-        if attention_mask.wants_loss and self._in_forward and self._with_gradients and not torch.is_grad_enabled():
+        if attention_mask.wants_loss and self._in_forward and not torch.is_grad_enabled():
             raise NotImplementedError("the indexer's loss needs gradient checkpointing with use_reentrant=False")
         # transformers' tables hold each angle twice.
         cos, sin = (x.chunk(2, 2)[0].expand(len(hidden_states), -1, -1).flatten(0, 1) for x in position_embeddings)
