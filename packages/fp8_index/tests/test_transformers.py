@@ -6,6 +6,7 @@ the keys that they select, and in their results when transformers is given our k
 
 import copy
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -338,6 +339,22 @@ def test_a_forward_that_a_device_map_has_wrapped(model, selections):
         model(ids)
     assert torch.equal(model(ids).logits, expected)
     assert (len(wrapped), len(selections)) == (3, 2)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("with_accelerate", [False, True])
+def test_offloaded_weights(model, device, with_accelerate):
+    ids = torch.randint(50, (1, 20))
+    with patch(model, backend="reference"):
+        expected = model(ids).logits
+    if with_accelerate:
+        pytest.importorskip("accelerate").cpu_offload(model, execution_device=device)
+    else:
+        for indexer in indexers(model):
+            indexer.k_norm._hf_hook = SimpleNamespace(weights_map=indexer.k_norm.cpu().state_dict())
+            indexer.k_norm.to("meta")
+    with patch(model, backend="reference"):
+        assert_close(model(ids).logits, expected, rms=FLOAT32)
 
 
 def test_refusals():

@@ -99,7 +99,7 @@ def _select(indexer: Any, projections: _Projections, batch: int, step: Step) -> 
     # Pages of one key keep each scale beside its key, so the cache can be cropped and reordered like any other.
     packed = torch.empty(queries, 1, 1, size + 4, dtype=torch.uint8, device=device)
     cache = (packed, None, torch.arange(queries, device=device))
-    prepare_keys(projections.k, norm.weight, norm.bias, step.cos, step.sin, *cache, eps=norm.eps, **options)
+    prepare_keys(projections.k, *_weight_and_bias(norm, device), step.cos, step.sin, *cache, eps=norm.eps, **options)
     packed = packed.view(batch, -1, size + 4)
     if step.cache is not None:
         packed = step.cache.update_indexer(packed, indexer.layer_idx)
@@ -117,6 +117,14 @@ def _select(indexer: Any, projections: _Projections, batch: int, step: Step) -> 
         del scores  # Otherwise two windows would be held at once.
     moved = chosen + starts[:, None]
     return (moved if order is None else order[moved]).where(chosen >= 0, -1)
+
+
+def _weight_and_bias(norm: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """accelerate loads an offloaded module's parameters only while it is called, and the kernel calls none."""
+    offloaded = getattr(getattr(norm, "_hf_hook", None), "weights_map", None)
+    if offloaded is None or not norm.weight.is_meta:
+        return norm.weight, norm.bias
+    return offloaded["weight"].to(device), offloaded["bias"].to(device)
 
 
 def _loss(indexer: Any, projections: _Projections, indices: Tensor, target: Tensor, step: Step) -> Tensor:
