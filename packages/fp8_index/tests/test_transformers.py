@@ -121,6 +121,16 @@ def test_logits_beyond_k_tokens(model, selections, monkeypatch, form):
 
 
 @torch.no_grad()
+def test_an_index_head_size_that_is_not_a_power_of_two(selections):
+    model, ids, overlaps = build("deepseek_v32", index_head_dim=48), torch.randint(50, (2, 41)), []
+    stock = replaying(model, selections, overlaps)
+    with patch(model, backend="reference"):
+        logits = model(ids).logits
+    assert_close(logits, stock(ids).logits, rms=FLOAT32)
+    assert torch.cat(overlaps).mean() > 0.95
+
+
+@torch.no_grad()
 def test_documents_stay_apart_with_a_mask_and_a_cache(model):
     ids, position_ids = torch.randint(50, (1, 12)), torch.arange(12)[None] % 6
     expected = model(ids[:, 6:]).logits

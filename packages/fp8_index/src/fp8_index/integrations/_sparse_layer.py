@@ -94,7 +94,8 @@ def _project(indexer: Any, hidden: Tensor, q_latent: Tensor) -> _Projections:
 def _select(indexer: Any, projections: _Projections, batch: int, step: Step) -> Tensor:
     """Each query's keys, as rows of the whole batch's `kv`."""
     (queries, size), device, norm = projections.k.shape, projections.k.device, indexer.k_norm
-    options: dict[str, Any] = {"interleaved": step.interleaved_indexer, "hadamard": True, "backend": step.backend}
+    hadamard = size & (size - 1) == 0  # It needs a power of two, and changes only the rounding.
+    options: dict[str, Any] = {"interleaved": step.interleaved_indexer, "hadamard": hadamard, "backend": step.backend}
     q, q_s = prepare_queries(projections.q, projections.weights, step.cos, step.sin, **options)
     # Pages of one key keep each scale beside its key, so the cache can be cropped and reordered like any other.
     packed = torch.empty(queries, 1, 1, size + 4, dtype=torch.uint8, device=device)
