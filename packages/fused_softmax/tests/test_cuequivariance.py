@@ -68,9 +68,10 @@ def test_the_defaults_and_ranks_that_differ(device):
     assert_close(triangle_attention(q[0], k, v, bias[0, 0]), expected, rms=1e-5)
 
 
-def test_kv_lengths_are_clamped_and_an_empty_row_gives_zeros(device):
+@pytest.mark.parametrize(("dtype", "rows"), [(torch.int32, (1, 3)), (torch.int64, (3,))])
+def test_kv_lengths_are_clamped_and_an_empty_row_gives_zeros(device, dtype, rows):
     inputs, _ = attention_inputs(device, (1, 3))
-    lengths = torch.tensor([4, 0, 9], dtype=torch.int32, device=device).view(1, 3, 1, 1, 1)
+    lengths = torch.tensor([4, 0, 9], dtype=dtype, device=device).view(*rows, 1, 1, 1)
     check(
         lambda *tensors: triangle_attention(*tensors, scale=SCALE, kv_lengths=lengths),
         lambda *tensors: formula(*tensors, torch.arange(7, device=device) < lengths) * (lengths > 0),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._common.arguments import check_shape, check_tensor
+from .._common.arguments import INDICES, check_shape, check_tensor
 from .._pair_bias.inputs import has_pairs_for_each_row
 from ..api import pair_bias_attention
 from ._patching import Patch
@@ -54,20 +54,20 @@ def triangle_attention(
         mask: `[B, N, 1, 1, K]`. Zero hides, and a row whose keys are all hidden gives the mean of v.
         scale: Defaults to `D ** -0.5`.
         return_aux: Must be false.
-        kv_lengths: In place of `mask`, int32 `[B, N, 1, 1, 1]`: how many leading keys each row has. A row with none
-            gives zeros.
+        kv_lengths: In place of `mask`, int32 or int64 `[B, N, 1, 1, 1]`: how many leading keys each row has. A row
+            with none gives zeros.
 
     Returns:
         `[B, N, H, Q, D]`, with five axes even if q has four.
     """
     if return_aux:
         raise NotImplementedError("return_aux is not supported: the softmax's statistics are not returned")
-    q, k, v, bias, mask = [_padded(x) for x in (q, k, v, bias, mask)]
+    q, k, v, bias, mask, kv_lengths = [_padded(x) for x in (q, k, v, bias, mask, kv_lengths)]
     if kv_lengths is None:
         return pair_bias_attention(q, k, v, bias, mask, scale=scale)
     if mask is not None:
         raise ValueError("pass either mask or kv_lengths, not both")
-    check_tensor("kv_lengths", kv_lengths, (torch.int32,), q.device)
+    check_tensor("kv_lengths", kv_lengths, INDICES, q.device)
     check_shape("kv_lengths", kv_lengths, "B, N, 1, 1, 1", (*q.shape[:-3], 1, 1, 1))
     mask = torch.arange(k.shape[-2], device=q.device) < kv_lengths
     return pair_bias_attention(q, k, v, bias, mask, scale=scale).where(kv_lengths > 0, 0)
