@@ -88,6 +88,7 @@ def test_refusals_name_the_argument(device):
         ({"kv_lengths": lengths.float()}, TypeError, "kv_lengths"),
         ({"kv_lengths": lengths.view(1, 3)}, ValueError, "kv_lengths"),
         ({"mask": mask[..., :3]}, ValueError, "mask"),
+        ({"mask": mask[None]}, ValueError, r"mask must have shape .* = \[1, 3, 7\] or .* = \[1, 3, 1, 1, 7\]"),
     ]:
         with pytest.raises(error, match=message):
             triangle_attention(*inputs, **options)

@@ -44,9 +44,13 @@ def check_attention(inputs: Inputs, scale: float | None) -> None:
         check_tensor("mask", mask, MASK_DTYPES, q.device)
         if mask.ndim == q.ndim:
             _check_broadcasts("mask", mask, "..., R, 1, 1, K", (*leading, rows, 1, 1, keys))
-        else:
-            check_shape("mask", mask, "..., R, K", (None,) * (q.ndim - 2))
+        elif mask.ndim == q.ndim - 2:
             _check_broadcasts("mask", mask, "..., R, K", (*leading, rows, keys))
+        else:
+            raise ValueError(
+                f"mask must have shape [..., R, K] = {[*leading, rows, keys]} or [..., R, 1, 1, K] = "
+                f"{[*leading, rows, 1, 1, keys]}, where any axis may be 1, got {list(mask.shape)}"
+            )
 
 
 def _check_broadcasts(name: str, tensor: Tensor, axes: str, full: Sequence[int]) -> None:
