@@ -6,6 +6,7 @@ the keys that they select, and in their results when transformers is given our k
 
 import copy
 import inspect
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -120,11 +121,53 @@ def test_logits_beyond_k_tokens(model, selections, monkeypatch, form):
 
 
 @torch.no_grad()
+def test_an_index_head_size_that_is_not_a_power_of_two(selections):
+    model, ids, overlaps = build("deepseek_v32", index_head_dim=48), torch.randint(50, (2, 41)), []
+    stock = replaying(model, selections, overlaps)
+    with patch(model, backend="reference"):
+        logits = model(ids).logits
+    assert_close(logits, stock(ids).logits, rms=FLOAT32)
+    assert torch.cat(overlaps).mean() > 0.95
+
+
+@torch.no_grad()
 def test_documents_stay_apart_with_a_mask_and_a_cache(model):
     ids, position_ids = torch.randint(50, (1, 12)), torch.arange(12)[None] % 6
     expected = model(ids[:, 6:]).logits
     with patch(model, backend="reference"):
         assert_close(model(ids, torch.ones_like(ids), position_ids).logits[:, 6:], expected, rms=FLOAT32)
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_the_collators_boundaries_keep_documents_apart(model, dtype):
+    ids, boundaries = torch.randint(50, (2, K)), torch.tensor([0, 3, 3, K, K + 5, 2 * K], dtype=dtype)
+    documents = ids.flatten().split([3, K - 3, 5, K - 5])
+    expected = torch.cat([model(document[None]).logits[0] for document in documents])
+    with patch(model, backend="reference"):
+        assert_close(model(ids, cu_seq_lens_q=boundaries).logits.flatten(0, 1), expected, rms=FLOAT32)
+
+
+@torch.no_grad()
+def test_padding_between_documents_does_not_join_them(model):
+    ids, mask = torch.randint(50, (1, 8)), torch.tensor([[1, 1, 1, 0, 1, 1, 1, 1]])
+    position_ids = torch.tensor([[2, 3, 4, 1, 2, 3, 4, 5]])
+    expected = model(ids[:, 4:], position_ids=position_ids[:, 4:]).logits
+    with patch(model, backend="reference"):
+        assert_close(model(ids, mask, position_ids).logits[:, 4:], expected, rms=FLOAT32)
+
+
+@torch.no_grad()
+def test_positions_never_hide_cached_tokens(model):
+    ids = torch.randint(50, (1, K))
+
+    def resume():
+        cache = model(ids[:, :-2]).past_key_values
+        return model(ids[:, -2:], position_ids=torch.arange(2)[None], past_key_values=cache).logits
+
+    expected = resume()
+    with patch(model, backend="reference"):
+        assert_close(resume(), expected, rms=FLOAT32)
 
 
 @pytest.mark.parametrize("beams", [1, 2])
@@ -194,6 +237,19 @@ def test_training_with_the_indexers_loss(model, selections, checkpointing):
         assert_close(gradient, gradients(stock)[name], rms=4 * FLOAT32, name=name)
     with pytest.raises(RuntimeError, match="there is no indexer loss"):
         patched.pop_indexer_loss()
+
+
+def test_calls_without_gradients_leave_the_indexers_loss(model):
+    """Preference training calls a reference model, or generates, without leaving training mode."""
+    ids, patched = torch.randint(50, (2, 12)), patch(model, train_indexer=True, backend="reference")
+    weight = indexers(model)[0].wk.weight
+    model.train()(ids)
+    (expected,) = torch.autograd.grad(patched.pop_indexer_loss(), weight)
+    model(ids)
+    with torch.no_grad():
+        model(ids.flip(1))
+    model.generate(ids, max_new_tokens=2)
+    assert_close(torch.autograd.grad(patched.pop_indexer_loss(), weight)[0], expected, rms=FLOAT32)
 
 
 def test_reentrant_checkpointing_trains_all_but_the_indexer(model):
@@ -295,6 +351,22 @@ def test_a_forward_that_a_device_map_has_wrapped(model, selections):
     assert (len(wrapped), len(selections)) == (3, 2)
 
 
+@torch.no_grad()
+@pytest.mark.parametrize("with_accelerate", [False, True])
+def test_offloaded_weights(model, device, with_accelerate):
+    ids = torch.randint(50, (1, 20))
+    with patch(model, backend="reference"):
+        expected = model(ids).logits
+    if with_accelerate:
+        pytest.importorskip("accelerate").cpu_offload(model, execution_device=device)
+    else:
+        for indexer in indexers(model):
+            indexer.k_norm._hf_hook = SimpleNamespace(weights_map=indexer.k_norm.cpu().state_dict())
+            indexer.k_norm.to("meta")
+    with patch(model, backend="reference"):
+        assert_close(model(ids).logits, expected, rms=FLOAT32)
+
+
 def test_refusals():
     model, ids = build("deepseek_v32", attention_dropout=0.1), torch.randint(50, (1, 4))
     with pytest.raises(ValueError, match="must hold one DeepseekV32Model or GlmMoeDsaModel, but Linear holds 0"):
@@ -306,6 +378,8 @@ def test_refusals():
         ({"attention_mask": torch.ones(1, 1, 4, 4)}, ValueError, r"attention_mask must have shape .*\[1, 4\]"),
         ({"attention_mask": torch.ones(1, 4), "past_key_values": cache}, ValueError, r"\[1, 8\], got \[1, 4\]"),
         ({"output_attentions": True}, NotImplementedError, "output_attentions=True"),
+        ({"cu_seq_lens_q": torch.tensor([0, 4]), "past_key_values": cache}, NotImplementedError, "cu_seq_lens_q"),
+        ({"cu_seq_lens_q": [0, 4]}, TypeError, "cu_seq_lens_q must be a tensor"),
         ({"is_causal": False}, NotImplementedError, "is_causal=False"),
         ({"past_key_values": stock_cache}, ValueError, "filled by a model that is not patched"),
         ({"past_key_values": transformers.StaticCache(model.config, 9)}, NotImplementedError, "needs a DynamicCache"),
