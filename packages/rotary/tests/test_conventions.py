@@ -82,6 +82,16 @@ def test_compile(layer_that_calls, device, launched, kind):
     assert launched
 
 
+def test_a_rotation_that_works_in_place_is_left_alone(layer_that_calls, device):
+    layer = layer_that_calls("llama4", "(apply_rope(x := q.clone(), turns), x)[1]")
+    scope = type(layer).forward.__globals__
+    scope["apply_rope"] = lambda x, freqs: x.copy_(scope["apply_rotary_emb"](x, x, freqs)[0])
+    inputs = random_inputs(BTHD, (2, 5, 8), device)
+    expected, change = layer(*inputs), patch(layer)
+    assert_same_bits(layer(*inputs), expected)
+    assert list(change.left_alone) == ["Layer"]
+
+
 def test_a_decorator_still_applies(layer_that_calls, device, launched):
     layer = layer_that_calls("llama", "apply_rotary_pos_emb(q, k, cos, sin)", "@torch.no_grad()")
     inputs = random_inputs(BHTD, (2, 5, 16), device)

@@ -85,9 +85,11 @@ def _agrees(call: Callable[..., Any], has_keys: bool, convention: Convention, la
         q, k, cos, sin = _draw(convention, layout, *dtypes)
         tensors = (q, k if has_keys else None, cos, sin)
         try:
-            results = call(*[x if x is None else x.clone() for x in tensors])
-            expected = compute(_in_pytorch, convention, layout, *tensors)
-            pairs = zip(results, expected, strict=True) if has_keys else [(results, expected[0])]
+            given = [x if x is None else x.clone() for x in tensors]
+            results, expected = call(*given), compute(_in_pytorch, convention, layout, *tensors)
+            pairs = list(zip(results, expected, strict=True)) if has_keys else [(results, expected[0])]
+            # The caller of a function that works in place may ignore its results, and the kernel writes only those.
+            pairs += [(a, b) for a, b in zip(given, tensors, strict=True) if a is not None]
             if not all(a.dtype == b.dtype and torch.equal(a, b) for a, b in pairs):
                 return False
         except Exception:  # A function with other arguments or shapes may fail in any way.
