@@ -83,6 +83,27 @@ def test_a_hooked_norm_is_called(device):
     assert change.ran and not change.fused
 
 
+def test_a_hook_before_the_backward_pass_of_a_norm_is_called(device):
+    model = small("Qwen3", device)
+    model.layers[0].self_attn.k_norm.register_full_backward_pre_hook(lambda _, grads: (2 * grads[0],))
+    expected = train_step(model)
+    patch(model, fuse_norm=True)
+    assert_all_close(train_step(model), expected)
+
+
+def test_a_norm_whose_weight_is_sharded_away_is_not_guessed(device):
+    """Between steps, FSDP and ZeRO leave an empty weight on some ranks."""
+    model = small("Gemma3Text", device)
+    expected, layer = train_step(model), model.layers[0].self_attn
+    weights = {x: x.data for x in (layer.q_norm.weight, layer.k_norm.weight)}
+    for weight in weights:
+        weight.data = weight.new_empty(0)
+    patch(model, fuse_norm=True)
+    for weight, data in weights.items():
+        weight.data = data
+    assert_all_close(train_step(model), expected)
+
+
 def test_undo_beneath_a_wrapper(device, launched):
     model = small("Qwen3", device)
     expected, layer, change = train_step(model), model.layers[0].self_attn, patch(model, fuse_norm=True)
@@ -105,6 +126,12 @@ NORMS = "q, k = self.norm(q), self.norm(k)"
         ([NORMS, "kept = q", ROTATE, "q = q + kept"], False),
         ([NORMS, "q.mul_(2)", ROTATE], False),
         ([NORMS, "q *= 2", ROTATE], False),
+        (["x = q.clone()", "q, k = self.norm(x), self.norm(k)", "x.sigmoid_()", ROTATE], False),
+        (["x = q.clone()", "q, k = self.norm(x), self.norm(k)", "x[..., 0] = 9", ROTATE], False),
+        (["x = q.clone()", "q, k = self.norm(x), self.norm(k)", "x += 1", ROTATE], False),
+        (["x = q.clone()", "q, k = self.norm(x), self.norm(k)", "torch.exp(cos[0, 0], out=x[0, 0, 0])", ROTATE], False),
+        ([NORMS, "with torch.no_grad(): self.peak = q.amax()", ROTATE], False),
+        (["q = q.clone().mul_(2)", NORMS, ROTATE, "k[..., 0] = 9"], True),
         ([NORMS, "q, k = q.transpose(2, 3), k.transpose(-1, 2)", ROTATE], False),
         ([NORMS, "q = torch.cat([q, k], 1)", ROTATE], False),
         (["q, k = self.norm(q), self.other_eps(k)", ROTATE], False),
@@ -124,7 +151,9 @@ def test_forwards_in_other_styles(device, tmp_path, lines, is_fused):
     inputs = (*torch.randn(2, 1, 2, 8, 8, device=device), *torch.randn(2, 1, 8, 8, device=device))
     expected = with_random_norms(layer).to(device)(*inputs)
     change = patch(layer, fuse_norm=True)
-    assert_all_close(layer(*inputs), expected)
+    actual = layer(*inputs)
+    assert_all_close(actual, expected)
+    assert [x.requires_grad for x in actual] == [x.requires_grad for x in expected]
     assert change.patched and bool(change.fused) == is_fused
 
 

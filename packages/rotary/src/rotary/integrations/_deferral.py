@@ -47,6 +47,10 @@ def defer_norms(tree: ast.FunctionDef, states: Sequence[ast.expr], owners: Mappi
                 wanted = (wanted - {name} if statement in tree.body else wanted) | follow(value)
     if not norms:
         return {}
+    # A deferred norm reads its input late, so it would see a write to that or to any view of it.
+    first, last = min(call.lineno for call in norms), max(state.lineno for state in states)
+    if any(first <= node.lineno <= last for node in _writes(tree)):
+        return {}
 
     class Forcing(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.expr:
@@ -65,6 +69,16 @@ def defer_norms(tree: ast.FunctionDef, states: Sequence[ast.expr], owners: Mappi
 
 def _is_plain_cat(call: ast.Call) -> bool:
     return ast.unparse(call.func) == "torch.cat" and all(keyword.arg == "dim" for keyword in call.keywords)
+
+
+def _writes(tree: ast.FunctionDef) -> Iterator[ast.stmt | ast.expr | ast.keyword]:
+    """What may change a tensor in place."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.AugAssign() | ast.Subscript(ctx=ast.Store()) | ast.keyword(arg="out" | "inplace"):
+                yield node
+            case ast.Call(func=ast.Attribute(attr=name)) if name.endswith("_"):
+                yield node
 
 
 def _assignments(block: Sequence[ast.stmt]) -> Iterator[tuple[ast.stmt, str, ast.expr | None]]:

@@ -29,13 +29,16 @@ class Norm:
         # Hooks may shard or offload the weight, or want to see the result.
         if (
             type(module) is self.kind
-            and not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+            and not (module._forward_hooks or module._forward_pre_hooks)
+            and not (module._backward_hooks or module._backward_pre_hooks)
             and "forward" not in module.__dict__
             and type(weight := module.weight) in PLAIN_TENSORS
             and (weight.shape, weight.device) == (x.shape[-1:], x.device)
             and weight.dtype in KERNEL_FLOATS
         ):
-            return Deferred([_Part(module, x, getattr(module, self.eps_name), self.offset)], None)
+            return Deferred(
+                [_Part(module, x, getattr(module, self.eps_name), self.offset, torch.is_grad_enabled())], None
+            )
         return module(x)
 
 
@@ -46,6 +49,8 @@ def identify_norm(module: Any) -> Norm | None:
     if not isinstance(module, torch.nn.Module) or [name for name, _ in module.named_parameters()] != ["weight"]:
         return None
     generator, size = torch.Generator().manual_seed(0), module.get_parameter("weight").numel()
+    if size == 0:  # The weight is sharded, and empty rows would agree with any formula.
+        return None
     for name, eps in vars(module).items():
         if "eps" in name and isinstance(eps, float) and eps >= 0:
             rows = torch.randn(7, size, generator=generator, device="cpu", dtype=torch.float32)
@@ -68,6 +73,7 @@ class _Part(NamedTuple):
     x: Tensor
     eps: float
     offset: int
+    with_grad: bool
 
     def weight(self) -> Tensor:
         return self.module.weight.float() + self.offset if self.offset else self.module.weight
@@ -81,10 +87,10 @@ class Deferred:
         self.value: Tensor | None = None
 
     def transpose(self, first: int, second: int) -> Any:
-        module, x, eps, offset = self.parts[0]
+        module, x, *rest = self.parts[0]
         if not _is_single(self) or x.ndim - 1 in (first % x.ndim, second % x.ndim):
             return force(self).transpose(first, second)
-        return Deferred([_Part(module, x.transpose(first, second), eps, offset)], None)
+        return Deferred([_Part(module, x.transpose(first, second), *rest)], None)
 
     def like(self) -> Tensor:
         """A tensor with the shape, dtype and device of the input."""
@@ -100,8 +106,10 @@ def force(x: Any) -> Any:
     if not isinstance(x, Deferred):
         return x
     if x.value is None:
-        results = [part.module(part.x) for part in x.parts]
-        x.value = results[0] if x.axis is None else torch.cat(results, x.axis)
+        # The first use may be under `no_grad`, as for a statistic, and the later ones share its result.
+        with torch.set_grad_enabled(x.parts[0].with_grad):
+            results = [part.module(part.x) for part in x.parts]
+            x.value = results[0] if x.axis is None else torch.cat(results, x.axis)
     return x.value
 
 
