@@ -160,6 +160,29 @@ def test_compile_runs_the_kernel(small, tokens, launched, family):
         compiled(tokens, use_cache=False)
 
 
+@pytest.mark.parametrize("fuse_norm", [False, True])
+@torch.no_grad()
+def test_compiled_layers_share_a_graph(small, tokens, launched, fuse_norm):
+    model, graphs = small("Qwen3", num_hidden_layers=3), []
+    expected, change = model(tokens, use_cache=False).logits, patch(model, fuse_norm=fuse_norm)
+    torch.compiler.reset()
+
+    def backend(graph, _):
+        graphs.append(graph.code)
+        return graph
+
+    for layer in model.model.layers:
+        layer.compile(backend=backend, fullgraph=True)
+    assert_close(model(tokens, use_cache=False).logits, expected, rms=1e-5)
+    assert (len(graphs), len(launched)) == (1, 3)
+
+    wrapped = model.model.layers[1].self_attn
+    wrapped.forward = functools.partial(wrapped.forward)
+    change.undo()
+    assert_same_logits(model(tokens, use_cache=False).logits, expected, torch.float32)
+    assert len(launched) == 3
+
+
 def layers_that_launch(model, launched, *inputs, **options):
     """Runs a forward pass, and returns its output and the names of the attention layers that launched the kernel."""
     names, hooks = set(), []

@@ -29,8 +29,8 @@ class Replacement(NamedTuple):
     description: str
     doubts: list[str]
     """What has to be true for it to reach the kernel, and is not known to be."""
-    kind: str
-    """Copies of one function that have the same kind differ only in the name that they report."""
+    shared: Any
+    """The copy that all alike layers run when compiled, or each would be compiled anew. It reports another's name."""
 
 
 class _Verdict(NamedTuple):
@@ -54,6 +54,7 @@ class Patcher:
         self.layers = [(path or type(model).__name__, module) for path, module in model.named_modules()]
         self.report, self._fuse_norm = Patch(), fuse_norm
         self._probe, self._read = functools.cache(identify), functools.cache(Source)
+        self._shared: dict[tuple[Any, str], FunctionType] = {}
 
     def patch_forward(self, name: str, layer: torch.nn.Module) -> None:
         attribute = _forward_attribute(layer)
@@ -61,13 +62,19 @@ class Patcher:
         replacement = self.replace(name, layer, function or type(layer).forward, (layer,), hooked=function is None)
         if replacement is None:
             return
-        ours = MethodType(replacement.function, layer)
+        own, shared = replacement.function, replacement.shared
+
+        @functools.wraps(own)
+        def forward(*arguments: Any, **keywords: Any) -> Any:
+            return (shared if torch.compiler.is_compiling() else own)(*arguments, **keywords)
+
+        ours = MethodType(forward, layer)
         setattr(layer, attribute, ours)
 
         def undo() -> None:
             attribute = _forward_attribute(layer)
             if vars(layer).get(attribute) is not ours:
-                disarm(ours.__func__)
+                disarm(replacement)
             elif previous is None and attribute == "forward":
                 delattr(layer, attribute)
             else:
@@ -94,7 +101,7 @@ class Patcher:
         self.report.patched[name] = outcome.description
         if doubts := outcome.doubts + _doubts_about_weights(layer):
             self.report.conditional[name] = f"it does only if {' and '.join(dict.fromkeys(doubts))}"
-        return outcome._replace(function=rewrap(function, outcome.function) or outcome.function)
+        return outcome._replace(function=rewrap(function, outcome.function), shared=rewrap(function, outcome.shared))
 
     def _rewrite(self, name: str, function: Any, owners: Mapping[str, Any]) -> Replacement | str:
         """The replacement, or why there is none."""
@@ -121,10 +128,9 @@ class Patcher:
         how = best.helper.description if best.helper else next(iter(best.findings.values())).convention.describe()
         description = how if best.helper else f"{best.site.label} {how}"
         description += f", and may take in {', '.join(sorted(norms))}" if norms else ""
-        kind = repr((findings, {label: vars(norm) for label, norm in norms.items()}))
-        return Replacement(
-            source.copy(changes, tree if norms or source.moved else None), description, [*best.doubts], kind
-        )
+        copy = source.copy(changes, tree if norms or source.moved else None)
+        kind = repr((findings, sorted(changes), [vars(norm) for norm in norms.values()], ast.unparse(tree)))
+        return Replacement(copy, description, [*best.doubts], self._shared.setdefault((function, kind), copy))
 
     def _judge(self, name: str, site: Site, function: Callable[..., Any], owners: Mapping[str, Any]) -> _Verdict:
         usages, states, are_known = _usages(site, function, owners)
@@ -147,10 +153,11 @@ class Patcher:
         return _Verdict(site, "", findings, states, tuple(doubts))
 
 
-def disarm(function: Callable[..., Any]) -> None:
+def disarm(replacement: Replacement) -> None:
     """Makes a replacement act as the original, for when something else has taken hold of it."""
-    scope = inspect.unwrap(function).__globals__
-    scope.update(scope.pop(_ORIGINALS, {}))
+    for function in (replacement.function, replacement.shared):
+        scope = inspect.unwrap(function).__globals__
+        scope.update(scope.pop(_ORIGINALS, {}))
 
 
 def _call(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:

@@ -1,12 +1,13 @@
 """Hugging Face diffusers: `patch(model)` makes the attention processors of one model rotate with the kernel."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from ._patching import Patcher, disarm
+from ._patching import Patcher, Replacement, disarm
 from ._report import Patch
 
 __all__ = ["Patch", "patch"]
@@ -22,15 +23,15 @@ def patch(model: torch.nn.Module, *, fuse_norm: bool = False) -> Patch:
     takes the patch off that layer.
     """
     patcher = Patcher(model, fuse_norm)
-    classes: dict[tuple[type, str], type] = {}
+    classes: dict[tuple[type, object], type] = {}
     for name, layer in patcher.layers:
         processor = getattr(layer, "processor", None)
         call = type(processor).__call__ if callable(processor) and hasattr(processor, "__dict__") else None
         if replacement := patcher.replace(name, layer, call, (processor, layer)):
-            kind = (type(processor), replacement.kind)
+            kind = (type(processor), inspect.unwrap(replacement.shared))
             if kind not in classes:
-                classes[kind] = _subclass(type(processor), replacement.function)
-            patcher.report._changes.append(_install(layer, classes[kind], replacement.function))
+                classes[kind] = _subclass(type(processor), replacement.shared)
+            patcher.report._changes.append(_install(layer, classes[kind], replacement))
         else:
             patcher.patch_forward(name, layer)
     return patcher.report
@@ -47,19 +48,19 @@ def _subclass(base: type, shared: Callable[..., Any]) -> type:
     return type(base.__name__, (base,), {"__call__": call})
 
 
-def _install(layer: Any, subclass: type, function: Callable[..., Any]) -> Callable[[], None]:
+def _install(layer: Any, subclass: type, replacement: Replacement) -> Callable[[], None]:
     """Returns the way to undo it."""
     previous, ours = layer.processor, object.__new__(subclass)  # type: ignore[var-annotated]
     ours.__dict__ = previous.__dict__  # So a setting such as the attention backend outlasts the patch.
     layer.processor = ours
-    setattr(layer, _OWN_CALL, function)
+    setattr(layer, _OWN_CALL, replacement.function)
 
     def undo() -> None:
-        if vars(layer).get(_OWN_CALL) is function:
+        if vars(layer).get(_OWN_CALL) is replacement.function:
             delattr(layer, _OWN_CALL)
         if layer.processor is ours:
             layer.processor = previous
         else:
-            disarm(function)
+            disarm(replacement)
 
     return undo
