@@ -87,10 +87,10 @@ class Deferred:
         self.value: Tensor | None = None
 
     def transpose(self, first: int, second: int) -> Any:
-        module, x, *rest = self.parts[0]
+        module, x, eps, offset, with_grad = self.parts[0]
         if not _is_single(self) or x.ndim - 1 in (first % x.ndim, second % x.ndim):
             return force(self).transpose(first, second)
-        return Deferred([_Part(module, x.transpose(first, second), *rest)], None)
+        return Deferred([_Part(module, x.transpose(first, second), eps, offset, with_grad)], None)
 
     def like(self) -> Tensor:
         """A tensor with the shape, dtype and device of the input."""
