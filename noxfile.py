@@ -110,6 +110,12 @@ def benchmarks(session: nox.Session, package: str) -> None:
 
 
 @nox.session
+def portable_speed(session: nox.Session) -> None:
+    """Time every function beside PyTorch, with the tiles of a consumer card. Takes --only REGEX or --save."""
+    python(session, "-m", "ci.bench_portable", *session.posargs)
+
+
+@nox.session
 @each_package
 def tune(session: nox.Session, package: str) -> None:
     """Time candidate rows for the tile tables. Takes --only REGEX."""
@@ -133,7 +139,7 @@ def compiles(session: nox.Session, package: str) -> None:
 @nox.parametrize("triton", list(gpus.TRITONS.values()), ids=gpus.TRITONS)
 @each_package
 def every_row(session: nox.Session, package: str, triton: str) -> None:
-    """Compile every tile-table row for sm80 to sm100. Downloads that Triton into .nox, if it is not there yet."""
+    """Compile every tile-table row for sm80 to sm120. Downloads that Triton into .nox, if it is not there yet."""
     folder = layout.ROOT / ".nox" / f"triton-{triton}"
     if not folder.exists():
         partial = f"{folder}.partial"

@@ -37,7 +37,8 @@ def test_the_chart_reads_eager_loops_and_training_steps(monkeypatch, tmp_path):
 
 def test_every_result_has_a_table():
     folders = {
-        file.parent.relative_to(ROOT).as_posix() for file in ROOT.glob("packages/*/benchmarks/results/**/*.json")
+        file.parent.relative_to(ROOT).as_posix()
+        for file in (*ROOT.glob("packages/*/benchmarks/results/**/*.json"), *ROOT.glob("ci/results/**/*.json"))
     }
     assert folders
     assert not folders - set(re.findall(r"<!-- (?:results|ratios): (\S+) ", PAGE.read_text()))

@@ -29,6 +29,7 @@ GPUS = {
     "sm89": DeviceInfo("nvidia", (8, 9), shared_memory=101_376, multiprocessors=128),
     "sm90": DeviceInfo("nvidia", (9, 0), shared_memory=232_448, multiprocessors=132),
     "sm100": DeviceInfo("nvidia", (10, 0), shared_memory=232_448, multiprocessors=148),
+    "sm120": DeviceInfo("nvidia", (12, 0), shared_memory=101_376, multiprocessors=170),
 }
 
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from .draws import Draws
-from .testing import compile_only_what_runs, forget_prepared_calls, watch_launches
+from .testing import compile_only_what_runs, forget_prepared_calls, imitate_consumer_card, watch_launches
 
 _SLOWEST_FILES = 10
 
@@ -24,6 +24,7 @@ os.environ["TRITON_INTERPRET"] = "0" if ON_GPU else "1"
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--require-gpu", action="store_true", help="fail, rather than interpret, if there is no GPU")
+    parser.addoption("--portable", action="store_true", help="on any GPU, run the kernels and tiles of a consumer card")
     parser.addoption("--cases", type=int, default=4, help="how many seeds each property test runs")
 
 
@@ -71,6 +72,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if not ON_GPU and item.get_closest_marker("gpu"):
         pytest.skip("needs a GPU")
+    if item.config.getoption("--portable"):
+        imitate_consumer_card()
 
 
 @pytest.fixture

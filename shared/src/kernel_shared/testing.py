@@ -5,6 +5,7 @@ import functools
 import gc
 import importlib
 import math
+import os
 import shutil
 import sys
 import uuid
@@ -65,6 +66,22 @@ def pretend_device(info: DeviceInfo, monkeypatch: pytest.MonkeyPatch) -> None:
     for launch_cache in _copies_of("launch_cache"):
         monkeypatch.setattr(launch_cache, "device_info", lambda _: info)
     forget_prepared_calls()
+
+
+def imitate_consumer_card() -> None:
+    """From now on, make every imported package run as it would on an sm86 card, whatever GPU there is.
+
+    They take its kernels and tiles, decode FP8 in software, and multiply without Hopper's warpgroup instructions.
+    """
+    os.environ["DISABLE_MMA_V3"] = "1"
+    for device in _copies_of("device"):
+        vars(device)["DeviceInfo"] = _as_consumer_card
+        device.device_info.cache_clear()
+    forget_prepared_calls()
+
+
+def _as_consumer_card(vendor: Any, _capability: object, shared_memory: int, multiprocessors: int) -> DeviceInfo:
+    return DeviceInfo(vendor, (8, 6), min(shared_memory, 101_376), multiprocessors)
 
 
 def runs_hopper_kernels(device: torch.device) -> bool:
