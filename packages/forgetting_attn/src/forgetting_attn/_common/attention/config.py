@@ -95,7 +95,7 @@ class Pipeline(NamedTuple):
     """Buffers for v, or for the incoming gradient."""
     resident_stages: int = 1
     registers: int = 232
-    """For each thread of the math warpgroups: 232 or 240, or 104 with two `programs`. The loader gets what is left."""
+    """For each thread of the math warpgroups: 224 to 240, or 104 with two `programs`. The loader gets what is left."""
     in_registers: bool = False
     """Whether the resident tiles move to registers, which saves shared memory's bandwidth."""
     optimistic: bool = False

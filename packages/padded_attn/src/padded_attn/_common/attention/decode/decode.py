@@ -27,7 +27,7 @@ class _Rows(NamedTuple):
     positions: tl.tensor
     """Negative for a row that does not exist."""
     heads: tl.tensor
-    """A column with one for each row, or a scalar."""
+    """Those of the gates: a scalar, or a column that repeats down the rows."""
     key_head: tl.tensor
     request: tl.tensor
     newest: tl.tensor
@@ -38,11 +38,20 @@ class _Rows(NamedTuple):
 def _following_gates(
     g: View, pool: Pool, rows: _Rows, columns: tl.tensor, oldest: tl.tensor, CAUSAL: tl.constexpr
 ) -> tl.tensor:
-    """The gate after each key, up to each row's own. Without CAUSAL, all rows share one vector."""
+    """The gate after each key, up to each row's own. Without CAUSAL, a head's rows share one vector."""
     tokens, seen = columns + 1, True
     if CAUSAL:
         tokens, seen = tokens[None, :], tokens[None, :] <= rows.positions[:, None]
     return load_gates(g, pool, rows.request, rows.heads, tokens, (tokens > oldest) & (tokens <= rows.newest), seen)
+
+
+@triton.jit
+def _repeat_down(values: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """From a row for each head to one for each query and head."""
+    if len(values.shape) == 2 and values.shape[0] < ROWS:
+        repeated = tl.broadcast_to(values[None, :, :], (ROWS // values.shape[0], values.shape[0], values.shape[1]))
+        values = repeated.reshape(ROWS, values.shape[1])
+    return values
 
 
 @triton.jit
@@ -84,7 +93,7 @@ def _add_keys(
         if g is not None:
             gates = next_gates.to(tl.float32) * LOG2_E
             next_gates = _following_gates(g, pool, rows, columns - STEP, oldest, CAUSAL)
-            bias = tl.cumsum(gates, len(gates.shape) - 1)
+            bias = _repeat_down(tl.cumsum(gates, len(gates.shape) - 1), CONFIG.block_queries)
         bias = tl.where(present, bias, float("-inf"))
         logits = form_logits(row_products(rows.queries, key_tile, CONFIG), options, bias)
         if CAUSAL:
@@ -97,7 +106,8 @@ def _add_keys(
             state = add_tile(state, logits, values, CONFIG)
         else:
             state = add_tile(state, logits, values, CONFIG, passed)
-            passed += tl.sum(gates, len(gates.shape) - 1)
+            total = tl.sum(gates, len(gates.shape) - 1, keep_dims=True)
+            passed += tl.ravel(_repeat_down(total, CONFIG.block_queries))
     return state, passed
 
 
@@ -115,32 +125,37 @@ def _do_job(
     requests: Requests,
     pool: Pool,
     options: LogitOptions,
+    MEMBERS: tl.constexpr,
     CHUNKS: tl.constexpr,
     CONFIG: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = CONFIG.block_queries
     request, keys = job.request, find_keys(requests, job, 1, CONFIG)
     numbers = job.first_row + tl.arange(0, ROWS)
-    tokens, row_heads = numbers // requests.members, bundle * requests.members + numbers % requests.members
+    tokens, row_heads = numbers // MEMBERS, bundle * MEMBERS + numbers % MEMBERS
     exists = tokens < request.queries
     q_rows = head_of(q, request.batch, row_heads, request.first_query + tokens, CONFIG)
     query_tile = load_rows(q_rows, None, exists, CONFIG.key_size, CONFIG.key_width)
     positions = tl.where(exists, position_of(request, tokens), -1)
     gate_heads = bundle if CHUNKS else row_heads[:, None]
     rows = _Rows(
-        query_tile, positions, gate_heads, bundle * requests.members // requests.group, request.number, request.stop - 1
+        query_tile, positions, gate_heads, bundle * MEMBERS // requests.group, request.number, request.stop - 1
     )
 
     state, passed = start_softmax(ROWS, CONFIG.value_width), tl.full([ROWS], 0, tl.float32)
     if options.sinks is not None:
         state = SoftmaxState(state.out, *start_from_sinks(options.sinks, row_heads, job.split))
-    if CHUNKS:
-        ahead = tl.maximum(keys.stop - position_of(request, job.first_row), 0)
+    # Keys that are older than every query need no mask, and a head's queries can share the sums of their gates.
+    TWO_RUNS: tl.constexpr = CHUNKS or (g is not None and MEMBERS < ROWS and ROWS % MEMBERS == 0)
+    if TWO_RUNS:
+        ahead = tl.maximum(keys.stop - position_of(request, job.first_row // MEMBERS), 0)
         near = tl.minimum(tl.cdiv(ahead, CONFIG.block_keys), keys.tiles)
         newer = Keys(keys.oldest, keys.stop, near)
         state, passed = _add_keys(state, passed, rows, newer, k, v, g, pool, requests.window, options, True, CONFIG)
         keys = Keys(keys.oldest, keys.stop - near * CONFIG.block_keys, keys.tiles - near)
-    state, passed = _add_keys(state, passed, rows, keys, k, v, g, pool, requests.window, options, not CHUNKS, CONFIG)
+        if not CHUNKS:
+            rows = _Rows(rows.queries, rows.positions, bundle * MEMBERS + tl.arange(0, MEMBERS)[:, None], *rows[3:])
+    state, passed = _add_keys(state, passed, rows, keys, k, v, g, pool, requests.window, options, not TWO_RUNS, CONFIG)
 
     if job.splits > 1:
         entries = job.first_entry + numbers * job.splits + job.split
@@ -204,4 +219,4 @@ def decode_kernel(
     slots, stride = tl.sum(shares.tiles * shares.splits, 0), tl.num_programs(0) // bundles
     for slot in tl.range(tl.program_id(0) // bundles, slots, stride, num_stages=1, disable_licm=True):
         job = find_job(requests, shares, bundle, slot, CONFIG.block_queries)
-        _do_job(job, bundle, q, k, v, g, out, lse, partials, requests, pool, logit_options, CHUNKS, CONFIG)
+        _do_job(job, bundle, q, k, v, g, out, lse, partials, requests, pool, logit_options, members, CHUNKS, CONFIG)

@@ -67,7 +67,10 @@ def launch_decode(
     call = _Call(recorder, problem, step, out, lse, as_pool(recorder, k, step.block_table), window, logit_options)
 
     rows = _mean_queries(call) * problem.group
-    tiles, chunk_tiles = tuning.select_tiles(problem, rows), tuning.select_chunk_tiles(problem)
+    tiles, chunk_tiles = (
+        tuning.select_tiles(problem, rows),
+        tuning.select_chunk_tiles(problem, step.g_cache is not None),
+    )
     # Fewer than 16 rows save only on the gates, which is worth a kernel of its own only for plain decoding.
     fewest_rows = 1 if step.g_cache is not None and problem.queries == 1 and not packed else 16
     tiles = tiles._replace(block_rows=min(max(next_power_of_two(rows), fewest_rows), tiles.block_rows))

@@ -65,8 +65,11 @@ def select_tiles(problem: Problem, rows: int) -> DecodeTiles:
     return (HOPPER if rows <= HOPPER[problem.width].block_rows else HOPPER_TALL)[problem.width]
 
 
-def select_chunk_tiles(problem: Problem) -> DecodeTiles | Pipeline | None:
+def select_chunk_tiles(problem: Problem, gated: bool) -> DecodeTiles | Pipeline | None:
     """For requests with many queries, or `None` if larger tiles than the usual ones gain nothing."""
     if problem.can_pipeline:
-        return PIPELINED_FORWARD[problem.pipelined_width]
+        row = PIPELINED_FORWARD[problem.pipelined_width]
+        return (
+            row._replace(registers=224) if gated and problem.pipelined_width == 128 else row
+        )  # The loader sums gates.
     return None if problem.dtype == torch.float32 else PORTABLE_CHUNKS[problem.width]
