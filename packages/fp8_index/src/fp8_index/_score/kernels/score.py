@@ -6,6 +6,7 @@ import triton.language as tl
 from ..._cache.kernels.e4m3 import as_matmul_operand
 from .operands import PageTable, Queries, load_pages, load_queries, load_weights, locate_keys
 from .share import UNSPECIALIZED, IndexStrides, score_share
+from .sums import sum_in_order
 
 
 @triton.jit
@@ -28,8 +29,8 @@ def _sum_heads(weighted: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
         by_thread = tl.permute(
             tl.reshape(weighted, (BLOCK_KEYS, BLOCK_QUERIES, BLOCK_HEADS // 8, 4, 2)), (0, 1, 3, 2, 4)
         )
-        parts = tl.sum(tl.reshape(by_thread, (BLOCK_KEYS, BLOCK_QUERIES, 2, 2, BLOCK_HEADS // 4)), 4)
-        even, odd = tl.split(parts)
+        parts = sum_in_order(tl.reshape(by_thread, (BLOCK_KEYS, BLOCK_QUERIES * 4, BLOCK_HEADS // 4)))
+        even, odd = tl.split(tl.reshape(parts, (BLOCK_KEYS, BLOCK_QUERIES, 2, 2)))
         first, second = tl.split(even + odd)
         total = first + second
     else:
@@ -54,13 +55,14 @@ def _stream(
     row, head = first_row + column // CONFIG.block_heads, column % CONFIG.block_heads
     lane, feature = tl.arange(0, CONFIG.block_keys), tl.arange(0, CONFIG.head_size)[None, :]
     weights = load_weights(queries, row, head, end_row, CONFIG)
-    q = as_matmul_operand(load_queries(queries, row[:, None], head[:, None], feature, end_row, CONFIG))
+    # If they were transposed inside the loop, Triton 3.9 would copy them to shared memory at every step.
+    q = as_matmul_operand(load_queries(queries, row[:, None], head[:, None], feature, end_row, CONFIG)).T
     for index in tl.range(first_block, end_block, num_stages=CONFIG.stages):
         block = tl.cast(index, tl.int32)
         keys, scales, in_pool = locate_keys(cache, table, load_pages(table, block, lane, CONFIG), block, lane, CONFIG)
         k = tl.load(keys[:, None] + feature.to(tl.int64) * CONFIG.stride_feature, in_pool[:, None])
         scale = tl.load(scales, in_pool)
-        weighted = tl.maximum(tl.dot(as_matmul_operand(k), q.T), 0.0, tl.PropagateNan.ALL) * weights[None, :]
+        weighted = tl.maximum(tl.dot(as_matmul_operand(k), q), 0.0, tl.PropagateNan.ALL) * weights[None, :]
         score = tl.where(in_pool[:, None], _sum_heads(weighted, CONFIG) * scale[:, None], float("-inf"))
         key = block * CONFIG.block_keys + lane[:, None]
         pointers, live = score_rows[None, :] + key, key < stored[None, :]
