@@ -33,6 +33,9 @@ DECODE_ROWS = [
     *[row(64, keys=128, stages=0, programs=programs, steps=2) for programs in (2, 3)],
 ]
 SINGLE_ROWS = [
+    # Every program runs the same long prologue, so fewer programs with more keys in flight each may start sooner.
+    *[row(64, stages=stages, programs=programs) for stages, programs in ((7, 4), (7, 3), (9, 3), (9, 2), (11, 2))],
+    *[row(64, keys=128, stages=stages, programs=2, steps=2) for stages in (3, 5)],
     *[row(64, stages=stages, programs=programs) for stages in (0, 5) for programs in (2, 3, 4)],
     *[row(64, keys=128, stages=0, programs=programs, steps=2) for programs in (2, 3)],
     *[row(64, keys=256, stages=0, programs=programs, steps=1) for programs in (1, 2)],

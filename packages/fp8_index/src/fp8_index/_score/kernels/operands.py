@@ -46,6 +46,11 @@ def load_weights(
 
 
 @triton.jit
+def load_page(table: PageTable, entry: tl.tensor) -> tl.tensor:
+    return tl.load(table.page_ids + entry.to(tl.int64) * table.stride, entry < table.max_pages, -1)
+
+
+@triton.jit
 def load_pages(table: PageTable, block: tl.tensor, lane: tl.tensor, CONFIG: tl.constexpr) -> tl.tensor:
     """The page id of a block of keys, or of each of its keys if it spans several. It is -1 past the table's end."""
     tl.static_assert(CONFIG.page_size & (CONFIG.page_size - 1) == 0, "pages and blocks must divide one another")
@@ -56,7 +61,7 @@ def load_pages(table: PageTable, block: tl.tensor, lane: tl.tensor, CONFIG: tl.c
             entry = block // (CONFIG.page_size // CONFIG.block_keys)
         else:
             entry = block * (CONFIG.block_keys // CONFIG.page_size) + lane // CONFIG.page_size
-        page = tl.load(table.page_ids + entry.to(tl.int64) * table.stride, entry < table.max_pages, -1)
+        page = load_page(table, entry)
     return page
 
 

@@ -48,6 +48,15 @@ def load_count(counts: tl.tensor, stride: tl.tensor, index: tl.tensor, live: tl.
 
 
 @triton.jit
+def keep_load(count: tl.tensor, loaded: tl.tensor) -> tl.tensor:
+    """`count`, which must not be negative, in a form that the compiler cannot compute without `loaded`.
+
+    That keeps a load whose only purpose is to bring its memory into the cache early.
+    """
+    return tl.maximum(count, tl.minimum(loaded.to(tl.int32), 0))
+
+
+@triton.jit
 def load_boundary(batch: Batch, index: tl.tensor) -> tl.tensor:
     boundary = load_count(batch.cu_seqlen_q, batch.stride_boundary, index, index <= batch.requests)
     return tl.minimum(tl.maximum(boundary - batch.earlier_rows, 0), batch.rows)
@@ -90,7 +99,9 @@ def _survey(
 @triton.jit
 def _own_stretch(total_steps: tl.tensor, fewest_steps: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where on the line this program starts, and how many steps it takes."""
-    share = tl.maximum(tl.cdiv(total_steps, tl.num_programs(0)), fewest_steps)
+    share = tl.cast(fewest_steps, tl.int64)
+    if total_steps > share * tl.num_programs(0):  # A call that is short enough to notice a division needs none.
+        share = tl.cdiv(total_steps, tl.num_programs(0))
     position = tl.program_id(0) * share
     return position, tl.maximum(tl.minimum(share, total_steps - position), 0).to(tl.int32)
 
@@ -106,21 +117,33 @@ def _pass_requests(
 
 
 @triton.jit
-def take_share(
-    batch: Batch, first_row: tl.tensor, lanes: tl.tensor, fewest_steps: tl.tensor, CONFIG: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+def _tile_and_step(
+    batch: Batch, request: tl.tensor, position: tl.tensor, CONFIG: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """`position` counts from the start of `request`."""
+    _, tile_steps = load_keys_and_steps(batch, request, CONFIG.block_keys)
+    tile, step = tl.cast(0, tl.int32), position.to(tl.int32)
+    if position >= tile_steps:  # A decoding request has one tile, and is spared the division.
+        tile = (position // tile_steps).to(tl.int32)
+        step = (position - tile.to(tl.int64) * tile_steps).to(tl.int32)
+    return tile, step
+
+
+@triton.jit
+def take_share(batch: Batch, lanes: tl.tensor, fewest_steps: tl.tensor, CONFIG: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Find this program's stretch of the line. `lanes` counts the requests that one survey reads.
 
-    Returns its number of steps, the request in which it starts, that request's first row, its position within the
-    request, and where the batch's rows end.
+    Returns its number of steps, the request, tile and step at which it starts, where the rows of the earlier requests
+    end, and where the batch's rows end.
     """
     requests = batch.requests
     SURVEYED: tl.constexpr = lanes.shape[0]
-    request = tl.cast(0, tl.int32)
+    request, first_row = tl.cast(0, tl.int32), tl.cast(0, tl.int32)
     if requests == 1:
         # A survey would take a good part of such a call's few microseconds.
         end_row, total_steps = _survey(batch, request, first_row, CONFIG)
         position, own_steps = _own_stretch(total_steps, fewest_steps)
+        tile, step = _tile_and_step(batch, request, position, CONFIG)
     else:
         first_ends, first_steps = _survey(batch, lanes, first_row, CONFIG)
         end_row, total_steps = tl.max(first_ends, 0), tl.sum(first_steps, 0)
@@ -135,4 +158,5 @@ def take_share(
             ends, steps = _survey(batch, surveyed + lanes, first_row, CONFIG)
             request, first_row, position = _pass_requests(ends, steps, request, first_row, position)
             surveyed += SURVEYED
-    return own_steps, request, first_row, position, end_row
+        tile, step = _tile_and_step(batch, request, position, CONFIG)
+    return own_steps, request, tile, step, first_row, end_row

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .operands import PageTable, Queries
+from .operands import PageTable, Queries, load_page
 from .schedule import (
     SETUP_STEPS,
     Batch,
     count_rows_past_window,
+    keep_load,
     load_boundary,
     load_count,
     load_keys_and_steps,
@@ -60,8 +61,10 @@ class IndexStrides(NamedTuple):
 def _count_seen(causal_rule: tl.tuple, request: tl.tensor, keys: tl.tensor, later_queries: tl.tensor) -> tl.tensor:
     """How many of a request's keys a query sees, given how many of its queries come after that one."""
     causal, token_counts, stride, compress_ratio = causal_rule
-    tokens = load_count(token_counts, stride, request, causal != 0)
-    return tl.where(causal != 0, tl.minimum(tl.maximum(tokens - later_queries, 0) // compress_ratio, keys), keys)
+    seen = tl.maximum(load_count(token_counts, stride, request, causal != 0) - later_queries, 0)
+    if compress_ratio != 1:  # The first load of keys waits for this, and a division is slow.
+        seen //= compress_ratio
+    return tl.where(causal != 0, tl.minimum(seen, keys), keys)
 
 
 @triton.jit
@@ -105,24 +108,31 @@ def score_share(
     causal_rule = (causal, token_counts, strides.token_counts, compress_ratio)
     BLOCK_QUERIES: tl.constexpr = CONFIG.block_queries
     BLOCK_KEYS: tl.constexpr = CONFIG.block_keys
+    # Triton's pipeline asks for page ids only when the queries have arrived. An earlier load puts them in the cache.
+    TOUCHES_PAGES: tl.constexpr = CONFIG.stages > 0 and CONFIG.page_size > 0
     tl.static_assert(CONFIG.heads <= CONFIG.block_heads, "a tile must hold all the heads of a query")
 
     # Take a share of the steps.
-    first_owned_row = load_boundary(batch, 0)
-    steps_left, request, start_row, position, end_owned_row = take_share(
-        batch, first_owned_row, lanes(CONFIG.block_requests), fewest_steps, CONFIG
+    steps_left, request, tile, step, start_row, end_owned_row = take_share(
+        batch, lanes(CONFIG.block_requests), fewest_steps, CONFIG
     )
-    _zero_counts(row_k_seqlens, 0, first_owned_row, lanes(128))
-    _zero_counts(row_k_seqlens, end_owned_row, rows, lanes(128))
-    _, tile_steps = load_keys_and_steps(batch, request, BLOCK_KEYS)
-    tile = (position // tile_steps).to(tl.int32)
-    step = (position - tile.to(tl.int64) * tile_steps).to(tl.int32)
+    first_owned_row = load_boundary(batch, 0)  # Any earlier, the lengths would wait for it to come from memory.
+    start_row = tl.maximum(start_row, first_owned_row)
+    if (first_owned_row > 0) | (end_owned_row < rows):
+        _zero_counts(row_k_seqlens, 0, first_owned_row, lanes(128))
+        _zero_counts(row_k_seqlens, end_owned_row, rows, lanes(128))
 
     while (steps_left > 0) & (request < requests):
         end_row = tl.maximum(load_boundary(batch, request + 1), start_row)
         keys, tile_steps = load_keys_and_steps(batch, request, BLOCK_KEYS)
         tiles = tl.cdiv(end_row - start_row, BLOCK_QUERIES)
         if tile < tiles:
+            page_ids = block_offset + request.to(tl.int64) * stride_table_request
+            table = PageTable(page_ids, strides.block_offset, max_pages, pages, keys)
+            if TOUCHES_PAGES:
+                first_key = tl.maximum(tl.minimum(step, tile_steps) - SETUP_STEPS, 0) * BLOCK_KEYS
+                first_page = load_page(table, first_key // CONFIG.page_size)
+
             # Find what the rows see. The last queries see the most and go first, so the launch ends on light work.
             first_row = start_row + (tiles - 1 - tile) * BLOCK_QUERIES
             row = first_row + lanes(BLOCK_QUERIES)
@@ -150,8 +160,8 @@ def score_share(
 
             # Hold the queries, and stream the keys past them.
             if (first_block < end_block) & (tl.minimum(most_seen, width) > unscored):
-                page_ids = block_offset + request.to(tl.int64) * stride_table_request
-                table = PageTable(page_ids, strides.block_offset, max_pages, pages, keys)
+                if TOUCHES_PAGES:
+                    stored = keep_load(stored, first_page)
                 if CONFIG.relative:
                     score_rows = scores + (row.to(tl.int64) * relative_width - skipped)
                 else:
