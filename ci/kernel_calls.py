@@ -78,6 +78,14 @@ def _sparse_layer(package: Any, every_row: bool) -> None:
         package.sparse_attention(q[:, :16], kv, indices, 1.0)
 
 
+def _with_a_schedule(package: Any, q: Tensor, cache: Tensor, scales: Tensor) -> None:
+    """Two requests, since one takes no schedule."""
+    (queries, heads, _), lengths = q.shape, torch.zeros(3, dtype=torch.int32)
+    schedule = package.prepare_schedule(lengths, lengths[:2], heads, queries)
+    indices = lengths, lengths[:2], torch.zeros(2, 8, dtype=torch.int32)
+    package.fp8_index(q, torch.empty(queries, heads), cache, scales, *indices, queries, schedule=schedule)
+
+
 def _fp8_index(package: Any, every_row: bool) -> None:
     _sparse_layer(package, every_row)
     shapes = itertools.product((1, 2, 4, 64), (64, 128), (128, 256)) if every_row else [(1, 64, 128), (64, 64, 128)]
@@ -86,6 +94,8 @@ def _fp8_index(package: Any, every_row: bool) -> None:
         lengths, table = torch.zeros(2, dtype=torch.int32), torch.zeros(1, 8, dtype=torch.int32)
         scales = torch.empty(8, 64)
         package.fp8_index(q, torch.empty(queries, heads), cache, scales, lengths, lengths[:1], table, causal=True)
+        if (heads, size) == (64, 128):
+            _with_a_schedule(package, q, cache, scales)
     if every_row:
         _other_key_layouts(package)
     package.quantize(torch.empty(4, 64, size))

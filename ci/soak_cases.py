@@ -168,6 +168,12 @@ def _scores(requests: int, queries: int, keys: int, function: Callable[..., Any]
     return partial(function, *tensors, max_q_seqlen=queries, causal=True)
 
 
+def _scores_on_schedule(*tensors: Tensor, max_q_seqlen: int, causal: bool) -> Tensor:
+    schedule = fp8_index.prepare_schedule(tensors[4], tensors[5], tensors[0].shape[1], max_q_seqlen)
+    function: Callable[..., Tensor] = fp8_index.fp8_index
+    return function(*tensors, max_q_seqlen=max_q_seqlen, causal=causal, schedule=schedule)
+
+
 def _topk(rows: int, width: int, k: int) -> Call:
     # Rounding makes ties, which take the longer path.
     return partial(fp8_index.topk, torch.randn(rows, width).bfloat16().float(), k)
@@ -281,6 +287,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
     },
     "fp8_index": {
         "decoding": partial(_scores, 64, 1, 2048),
+        "decoding, prepared schedule": partial(_scores, 64, 1, 2048, _scores_on_schedule),
         "two queries each": partial(_scores, 64, 2, 1024),
         "four queries each": partial(_scores, 64, 4, 1024),
         "short prefills": partial(_scores, 16, 64, 512),

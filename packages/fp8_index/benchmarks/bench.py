@@ -9,10 +9,21 @@ import torch
 import workloads
 from workloads import HEAD_SIZE, PAGE_SIZE, Comparable, Workload, ours
 
+from fp8_index import fp8_index, prepare_schedule
 from kernel_shared import benchmark, gpu_ms
 from kernel_shared.measure import Case
 from kernel_shared.peers import lmdeploy_kernels
 from kernel_shared.timing import replay_ms
+
+_MOST_DECODED_QUERIES = 8
+
+
+def ours_on_schedule(workload: Workload) -> Callable[[], Any]:
+    """The schedule is made outside the timed call, as DeepGEMM's is."""
+    inputs, queries = workload.inputs(), max(workload.q_lens)
+    schedule = prepare_schedule(inputs.cu_seqlen_q, inputs.k_seqlens, workload.heads, queries)
+    options = {"causal": True, "trim_causal_tail": True, "schedule": schedule}
+    return partial(fp8_index, *inputs, queries, workload.width or max(workload.k_lens), **options)
 
 
 def lmdeploy(workload: Workload) -> Callable[[], Any]:
@@ -74,7 +85,13 @@ def cases() -> list[Case]:
         (workloads.PREFILL_16_HEADS, None, gpu_ms),
     ]
     for workload, deep_gemm, timer in runs:
-        for name, prepare in ((benchmark.OURS, ours), ("lmdeploy", lmdeploy), ("DeepGEMM", deep_gemm)):
+        on_schedule = ours_on_schedule if max(workload.q_lens) <= _MOST_DECODED_QUERIES else None
+        for name, prepare in (
+            (benchmark.OURS, ours),
+            ("ours, prepared schedule", on_schedule),
+            ("lmdeploy", lmdeploy),
+            ("DeepGEMM", deep_gemm),
+        ):
             if prepare is not None:
                 result.append(Case(workload.name, name, partial(Comparable, prepare, workload), timer, compare=True))
     return result

@@ -106,7 +106,7 @@ def test_windows_share_their_scratch_memory(make_batch, monkeypatch, launched, r
     with testing.recorded_preparations() as prepared:
         result = fp8_index_topk(**batch, k=k, workspace_bytes=workspace_bytes, backend="triton")
     assert launched == ["score_kernel", "topk_kernel", "topk_kernel"] * math.ceil(7 / rows_at_once)
-    scratch = prepared[0].buffers[len(batch) + 2 :]  # After `raw_k_seqlens` and the result.
+    scratch = prepared[0].buffers[len(batch) + 3 :]  # After `raw_k_seqlens`, `schedule` and the result.
     assert sum(x.nbytes for x in scratch) == workspace_bytes + 4 * rows_at_once  # The counts are no scores.
     assert_same_bits(result, in_two_steps(batch, k))
 

@@ -9,6 +9,7 @@ from fp8_index import (
     fp8_index_topk,
     prepare_keys,
     prepare_queries,
+    prepare_schedule,
     quantize,
     reference,
     topk,
@@ -51,7 +52,11 @@ def test_scores(draws, device, make_batch, assert_matches_reference):
     assert_matches_reference(batch, **options, trim_causal_tail=draws.choice(False, True))
 
     k = draws.integer(1, 100)
-    expected = reference.topk(fp8_index(**batch, **options, backend="triton"), k)
+    scores = fp8_index(**batch, **options, backend="triton")
+    schedule = prepare_schedule(batch["cu_seqlen_q"], batch["k_seqlens"], heads, most_queries, backend="triton")
+    schedule[torch.rand(schedule.shape, device=device) < draws.choice(0, 0.2)] = draws.choice(*EXTREMES, 1)
+    assert_same_bits(fp8_index(**batch, **options, schedule=schedule, backend="triton"), scores)
+    expected = reference.topk(scores, k)
     assert_same_bits(fp8_index_topk(**batch, k=k, **options, workspace_bytes=1 << 20, backend="triton"), expected)
     # Rows that are not scored do not depend on the scores' rounding, and reach bad pages.
     slots = partial(fp8_index_topk, **batch, k=most_keys + page_size, **options, skip_short_rows=True, as_slots=True)

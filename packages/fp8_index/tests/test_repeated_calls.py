@@ -8,6 +8,7 @@ from fp8_index import (
     fp8_index_topk,
     prepare_keys,
     prepare_queries,
+    prepare_schedule,
     quantize,
     reference,
     split_packed_cache,
@@ -45,7 +46,7 @@ def scoring():
     table = torch.arange(4).view(2, 2)
     arguments = {"cu_seqlen_q": torch.tensor([0, 1, 3]), "k_seqlens": torch.tensor([30, 4]), "block_offset": table}
     changes = {"cu_seqlen_q": torch.tensor([0, 2, 3]), "k_seqlens": torch.tensor([9, 30]), "block_offset": 3 - table}
-    changes |= {"max_q_seqlen": 1, "max_k_seqlen": 8}
+    changes |= {"max_q_seqlen": 1, "max_k_seqlen": 8, "schedule": torch.ones(2, 3, dtype=torch.int32)}
     return operands() | arguments, operands() | changes
 
 
@@ -62,14 +63,21 @@ def assert_scoring_parameters_count(function, arguments, changes, no_effect):
 def test_fp8_index():
     arguments, changes = scoring()
     changes |= {"return_row_k_seqlens": True, "trim_causal_tail": True}
-    assert_scoring_parameters_count(fp8_index, arguments, changes, ("max_q_seqlen",))
+    assert_scoring_parameters_count(fp8_index, arguments, changes, ("max_q_seqlen", "schedule"))
 
 
 def test_fp8_index_topk():
     arguments, changes = scoring()
     arguments["k_s_cache"][2, 0] = torch.nan  # Only a row that is not scored can choose this key.
     changes |= {"k": 11, "workspace_bytes": 32 * 4, "skip_short_rows": True, "as_slots": True}
-    assert_scoring_parameters_count(fp8_index_topk, arguments | {"k": 12}, changes, ("max_q_seqlen", "workspace_bytes"))
+    no_effect = ("max_q_seqlen", "workspace_bytes", "schedule")
+    assert_scoring_parameters_count(fp8_index_topk, arguments | {"k": 12}, changes, no_effect)
+
+
+def test_prepare_schedule():
+    arguments = {"cu_seqlen_q": torch.tensor([0, 4, 8]), "k_seqlens": torch.tensor([900, 300]), "heads": 16}
+    changes = {"cu_seqlen_q": torch.tensor([0, 0, 8]), "k_seqlens": torch.tensor([300, 900]), "heads": 128}
+    assert_every_parameter_counts(prepare_schedule, arguments | {"max_q_seqlen": 4}, changes | {"max_q_seqlen": 1})
 
 
 def test_fp8_mqa_logits():

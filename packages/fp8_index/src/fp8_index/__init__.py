@@ -1,7 +1,7 @@
 """The FP8 indexer of DeepSeek sparse attention in Triton."""
 
 from . import reference
-from .api import fp8_index
+from .api import fp8_index, prepare_schedule
 from .api_cache import quantize, split_packed_cache, write_cache, write_latent_cache
 from .api_prepare import prepare_keys, prepare_queries
 from .api_sparse import attention_target, indexer_loss, sparse_attention
@@ -16,6 +16,7 @@ __all__ = [
     "indexer_loss",
     "prepare_keys",
     "prepare_queries",
+    "prepare_schedule",
     "quantize",
     "reference",
     "sparse_attention",

@@ -1,7 +1,8 @@
-"""The public scoring function."""
+"""The public scoring function, and the schedule that its calls can share."""
 
 from typing import Literal, overload
 
+import torch
 from torch import Tensor
 
 from . import reference
@@ -27,6 +28,7 @@ def fp8_index(
     return_row_k_seqlens: Literal[False] = False,
     trim_causal_tail: bool = False,
     *,
+    schedule: Tensor | None = None,
     backend: Backend = None,
 ) -> Tensor: ...
 @overload
@@ -46,6 +48,7 @@ def fp8_index(
     *,
     return_row_k_seqlens: Literal[True],
     trim_causal_tail: bool = False,
+    schedule: Tensor | None = None,
     backend: Backend = None,
 ) -> tuple[Tensor, Tensor]: ...
 @overload
@@ -65,6 +68,7 @@ def fp8_index(
     return_row_k_seqlens: bool = False,
     trim_causal_tail: bool = False,
     *,
+    schedule: Tensor | None = None,
     backend: Backend = None,
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 def fp8_index(
@@ -83,6 +87,7 @@ def fp8_index(
     return_row_k_seqlens: bool = False,
     trim_causal_tail: bool = False,
     *,
+    schedule: Tensor | None = None,
     backend: Backend = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Score every cached key of a request for each of its queries.
@@ -109,19 +114,21 @@ def fp8_index(
             causal count is clamped to `[0, k_len]`.
         return_row_k_seqlens: Whether to return how many keys each row sees too. `max_k_seqlen` does not cap this.
         trim_causal_tail: Whether to leave the columns that a row does not see unwritten, rather than `-inf`.
+        schedule: From `prepare_schedule`. It only shares out the work, so a stale or wrong one costs only time.
         backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU.
 
     Returns:
         The scores, float32 `[M, max_k_seqlen]`, and if asked for the counts, int32 `[M]`. Inputs that require a
         gradient need `backend="reference"`.
     """
-    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens)
+    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens, schedule)
     options = ops.Options(
         max_q_seqlen, max_k_seqlen, causal, compress_ratio, trim_causal_tail, return_row_k_seqlens, backend
     )
     key, call = find_call(fp8_index, tensors, options)
     if call is None:
-        checks.check_scoring(tensors, options)
+        checks.check_scoring(tensors[:-1], options)
+        checks.check_schedule(schedule, q)
         if not uses_triton(backend, q.device):
             visibility = (max_q_seqlen, max_k_seqlen, causal, raw_k_seqlens, compress_ratio)
             return reference.fp8_index(*tensors[:7], *visibility, return_row_k_seqlens, trim_causal_tail)
@@ -131,3 +138,32 @@ def fp8_index(
         call = ops.SCORE.prepare(key, tensors, options._replace(width=width))
     scores, row_k_seqlens = call(*tensors)
     return (scores, row_k_seqlens) if return_row_k_seqlens else scores
+
+
+def prepare_schedule(
+    cu_seqlen_q: Tensor, k_seqlens: Tensor, heads: int, max_q_seqlen: int = 1, *, backend: Backend = None
+) -> Tensor:
+    """Share out a batch's scoring once, for the `schedule` of every layer's `fp8_index` or `fp8_index_topk`.
+
+    Without one, each call measures the batch for itself, which takes a few microseconds. The results have the same bits
+    with any schedule, even one that was made for other lengths.
+
+    Args:
+        cu_seqlen_q, k_seqlens: As for `fp8_index`.
+        heads: The queries' H.
+        max_q_seqlen: The most queries in one request. Give the scoring the same value, so that it has the same tile.
+        backend: "triton", "reference", or `None` for Triton on a GPU and the reference on the CPU. The reference shares
+            out nothing, so its schedule is empty, and a call that is given an empty one measures the batch itself.
+
+    Returns:
+        An int32 tensor whose contents are private. Its shape does not depend on the batch.
+    """
+    tensors, options = (cu_seqlen_q, k_seqlens), ops.ScheduleOptions(heads, max_q_seqlen, backend)
+    key, call = find_call(prepare_schedule, tensors, options)
+    if call is None:
+        checks.check_prepare_schedule(cu_seqlen_q, k_seqlens, options)
+        if not uses_triton(backend, k_seqlens.device):
+            return k_seqlens.new_empty((0, 3), dtype=torch.int32)
+        call = ops.PREPARE_SCHEDULE.prepare(key, tensors, options)
+    schedule: Tensor = call(*tensors)[0]
+    return schedule

@@ -59,6 +59,7 @@ def fp8_index_topk(
     workspace_bytes: int = 512 << 20,
     skip_short_rows: bool = False,
     as_slots: bool = False,
+    schedule: Tensor | None = None,
     backend: Backend = None,
 ) -> Tensor:
     """`topk` of `fp8_index`, in bounded memory. See those two for the other arguments; here `causal` defaults to true.
@@ -71,17 +72,19 @@ def fp8_index_topk(
             time. It changes the result only where such a row would score NaN or `-inf`, as with a bad page id.
         as_slots: Whether to give each key as its row of the pool, `page * P + place`, which is what `sparse_attention`
             takes. That costs one more launch. A key of a skipped row whose page is not in the pool becomes -1.
+        schedule: From `prepare_schedule`. It goes unused if the rows take more than one window.
 
     Returns:
         Each row's keys, counted within its request or as slots, and padded with -1: int32 `[M, k]`.
     """
-    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens)
+    tensors = (q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, block_offset, raw_k_seqlens, schedule)
     options = ops.ScoreAndSelectOptions(
         k, max_q_seqlen, max_k_seqlen, causal, compress_ratio, workspace_bytes, skip_short_rows, as_slots, backend
     )
     key, call = find_call(fp8_index_topk, tensors, options)
     if call is None:
-        checks.check_score_and_select(tensors, options)
+        checks.check_score_and_select(tensors[:-1], options)
+        score_checks.check_schedule(schedule, q)
         if not uses_triton(backend, q.device):
             return reference.fp8_index_topk(
                 *tensors[:7],

@@ -6,7 +6,7 @@ from torch import Tensor
 from .._cache.checks import check_packed_cache
 from .._common.arguments import FLOATS, INDICES, check_flag, check_int, check_shape, check_tensor
 from .._common.launch_cache import Tensors
-from .ops import FlatOptions, Options
+from .ops import FlatOptions, Options, ScheduleOptions
 
 _FP8 = (torch.float8_e4m3fn,)
 _FLOAT32 = (torch.float32,)
@@ -43,6 +43,19 @@ def check_scoring(tensors: Tensors, options: Options) -> None:
         check_int("max_k_seqlen", options.width, 0)
     check_flag("return_row_k_seqlens", options.return_row_k_seqlens)
     check_flag("trim_causal_tail", options.trim_causal_tail)
+
+
+def check_schedule(schedule: Tensor | None, q: Tensor) -> None:
+    if schedule is not None:
+        _check("schedule", schedule, (torch.int32,), q, "programs, 3", (None, 3))
+
+
+def check_prepare_schedule(cu_seqlen_q: Tensor, k_seqlens: Tensor, options: ScheduleOptions) -> None:
+    check_tensor("k_seqlens", k_seqlens, INDICES)
+    check_shape("k_seqlens", k_seqlens, "B", (None,))
+    _check("cu_seqlen_q", cu_seqlen_q, INDICES, k_seqlens, "B + 1", (k_seqlens.shape[0] + 1,))
+    check_int("heads", options.heads, 1)
+    check_int("max_q_seqlen", options.max_q_seqlen, 0)
 
 
 def check_flat(

@@ -14,11 +14,12 @@ from .._common.sizes import ceil_div, next_power_of_two
 from . import tuning
 from .kernels.fill_tails import fill_tails_kernel
 from .kernels.operands import Queries
+from .kernels.prepare_schedule import prepare_schedule_kernel
 from .kernels.schedule import SETUP_STEPS
 from .kernels.score import score_kernel
 from .kernels.share import IndexStrides
+from .ops import ScheduleOptions
 
-_NARROWEST_MATMUL = 16
 _TAIL_COLUMNS = 4096
 _LARGEST_INT32 = (1 << 31) - 1
 
@@ -69,13 +70,38 @@ class Config(NamedTuple):
     relative: bool
 
 
+class LineConfig(NamedTuple):
+    """The fields of `Config` that measuring the line of steps needs."""
+
+    block_queries: int
+    block_keys: int
+    block_requests: int
+
+
+def prepare_schedule(
+    recorder: Recorder, cu_seqlen_q: Tensor, k_seqlens: Tensor, schedule: Tensor, options: ScheduleOptions
+) -> None:
+    check_interpreter("prepare_schedule")
+    tiles = options.tiles(recorder.device)
+    block_queries = _block_queries(tiles, options.max_q_seqlen, tuning.padded_heads(options.heads))
+    recorder.launch(
+        prepare_schedule_kernel,
+        schedule.shape[0],
+        *(*_with_stride(cu_seqlen_q), *_with_stride(k_seqlens), k_seqlens.shape[0], tiles.fewest_steps, schedule),
+        CONFIG=LineConfig(block_queries, tiles.keys, tiles.requests),
+        num_warps=4,
+        enable_fp_fusion=False,
+    )
+
+
 def forward(recorder: Recorder, *arguments: Any) -> None:
     check_interpreter("fp8_index", torch.float8_e4m3fn)
-    q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, table, raw_k_seqlens, scores, counts, options = arguments
+    q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, table, raw_k_seqlens, schedule, *others = arguments
+    scores, counts, options = others
     visibility = Visibility(
         cu_seqlen_q, k_seqlens, table, options.max_q_seqlen, options.causal, raw_k_seqlens, options.compress_ratio
     )
-    score(recorder, q, q_s, k_cache, k_s_cache, visibility, scores, counts)
+    score(recorder, q, q_s, k_cache, k_s_cache, visibility, scores, counts, schedule=schedule)
     if not options.trim_causal_tail:
         fill_tails(recorder, scores, counts)
 
@@ -128,6 +154,7 @@ def score(
     counts: Tensor,
     earlier_rows: int = 0,
     unscored: int = 0,
+    schedule: Tensor | None = None,
 ) -> None:
     """Write how many keys each row sees, and its scores for them. Both outputs are contiguous.
 
@@ -165,19 +192,24 @@ def score(
 
     # The whole batch chooses the tile, so that a window of its rows gets the same bits.
     queries = min(visibility.max_q_seqlen or ceil_div(all_rows, max(requests, 1)), all_rows)
-    block_heads = max(next_power_of_two(heads), _NARROWEST_MATMUL)
+    block_heads = tuning.padded_heads(heads)
     can_be_direct = _can_be_direct(k_cache, key_strides) and (device.is_hopper or is_interpreted())
     tiles = tuning.select_tiles(device, queries * block_heads, can_be_direct)
     if tiles.stages == 0 and not can_be_direct:  # Compiling Gluon for another GPU would abort the process.
         raise ValueError(f"{tiles} was selected, but the Hopper kernel cannot run this call")
-    block_queries = min(next_power_of_two(queries), max(tiles.columns // block_heads, 1))
+    block_queries = _block_queries(tiles, queries, block_heads)
     most_query_tiles = (rows + requests * (block_queries - 1)) // block_queries
     most_steps = most_query_tiles * (SETUP_STEPS.value + ceil_div(width, tiles.keys))
     layout = (heads, head_size, page_size, *key_strides, *scale_strides)
     tile = (block_queries, block_heads, tiles.keys, tiles.requests, tiles.stages, tiles.split_sum)
+    # A schedule would give a window's rows to a few programs, and one request is measured as fast as a split is read.
+    if schedule is not None and schedule.shape[0] > 0 and rows == all_rows and requests > 1:
+        schedule, programs = recorder.contiguous(schedule), schedule.shape[0]
+    else:
+        schedule, programs = None, device.multiprocessors * tiles.programs_per_multiprocessor
     recorder.launch(
         _kernel(tiles),
-        min(device.multiprocessors * tiles.programs_per_multiprocessor, most_steps // tiles.fewest_steps + 1),
+        min(programs, most_steps // tiles.fewest_steps + 1),
         *(Queries._make((q, *q.stride(), q_s, *q_s.stride())), (k_cache, k_s_cache)),
         *(*index_arguments, IndexStrides(*index_strides), table.stride(0), scores, counts),
         *(rows, earlier_rows, all_rows - earlier_rows - rows, unscored, width, requests, pages, max_pages),
@@ -185,6 +217,7 @@ def score(
         compress_ratio=min(visibility.compress_ratio, _LARGEST_INT32),
         fewest_steps=tiles.fewest_steps,
         relative_width=relative_width,
+        schedule=schedule,
         CONFIG=Config._make((*layout, *tile, visibility.relative)),
         num_warps=tiles.warps,
         enable_fp_fusion=True,
@@ -197,6 +230,10 @@ def fill_tails(recorder: Recorder, scores: Tensor, counts: Tensor, row_starts: T
     if programs := rows * ceil_div(width, _TAIL_COLUMNS):
         arguments = (scores, *_with_stride(Progression(0) if row_starts is None else row_starts), counts, width)
         recorder.launch(fill_tails_kernel, programs, *arguments, _TAIL_COLUMNS, num_warps=4, enable_fp_fusion=False)
+
+
+def _block_queries(tiles: tuning.Tiles, queries: int, block_heads: int) -> int:
+    return min(next_power_of_two(queries), max(tiles.columns // block_heads, 1))
 
 
 def _can_be_direct(k_cache: Tensor, strides: tuple[int, ...]) -> bool:

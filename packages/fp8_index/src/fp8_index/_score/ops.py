@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .._common.device import DeviceInfo, device_info
 from .._common.dispatch import Backend
 from .._common.operators import Operator, Refused
 from .._common.sizes import round_up
+from . import tuning
 
 
 class Options(NamedTuple):
@@ -35,6 +37,22 @@ class UniformOptions(NamedTuple):
     backend: Backend = None
 
 
+class ScheduleOptions(NamedTuple):
+    heads: int
+    max_q_seqlen: int
+    backend: Backend = None
+
+    def tiles(self, device: DeviceInfo) -> tuning.Tiles:
+        """The keys' layout is not known yet. It decides between rows whose tiles have the same shape."""
+        return tuning.select_tiles(device, self.max_q_seqlen * tuning.padded_heads(self.heads), True)
+
+
+def _schedule(cu_seqlen_q: Tensor, _k_seqlens: Tensor, options: ScheduleOptions) -> tuple[Tensor]:
+    device = device_info(cu_seqlen_q.device)
+    programs = device.multiprocessors * options.tiles(device).programs_per_multiprocessor
+    return (cu_seqlen_q.new_empty((programs, 3), dtype=torch.int32),)
+
+
 def _scores(q_s: Tensor, width: int) -> Tensor:
     return q_s.new_empty((q_s.shape[0], width), dtype=torch.float32)
 
@@ -48,10 +66,17 @@ def _flat_scores(_q: Tensor, q_s: Tensor, k: Tensor, *others: Any) -> tuple[Tens
     return (_scores(q_s, round_up(options.max_seqlen_k or k.shape[0], options.width_multiple)),)
 
 
+PREPARE_SCHEDULE = Operator(
+    "prepare_schedule(Tensor cu_seqlen_q, Tensor k_seqlens, int heads, SymInt max_q_seqlen) -> Tensor",
+    function="prepare_schedule",
+    options=ScheduleOptions,
+    outputs=_schedule,
+    launcher=f"{__package__}.launch:prepare_schedule",
+)
 SCORE = Operator(
     "score(Tensor q, Tensor q_s, Tensor k_cache, Tensor k_s_cache, Tensor cu_seqlen_q, Tensor k_seqlens, "
     "Tensor block_offset, SymInt? max_q_seqlen, SymInt width, bool causal, Tensor? raw_k_seqlens, "
-    "SymInt compress_ratio, bool trim_causal_tail) -> (Tensor, Tensor)",
+    "SymInt compress_ratio, bool trim_causal_tail, Tensor? schedule=None) -> (Tensor, Tensor)",
     function="fp8_index",
     options=Options,
     outputs=_scores_and_counts,

@@ -56,7 +56,7 @@ def forward_into(recorder: Recorder, scores: Tensor, lengths: Tensor | None, out
 
 def score_and_select(recorder: Recorder, *arguments: Any) -> None:
     check_interpreter("fp8_index_topk", torch.float8_e4m3fn)
-    q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, table, raw_k_seqlens, out, options = arguments
+    q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, table, raw_k_seqlens, schedule, out, options = arguments
     if out.numel() == 0:
         return
     (rows, k), padded_width = out.shape, round_up(options.width, _RUN)
@@ -75,7 +75,9 @@ def score_and_select(recorder: Recorder, *arguments: Any) -> None:
         cu_seqlen_q, k_seqlens, table, options.max_q_seqlen, options.causal, raw_k_seqlens, options.compress_ratio
     )
     for first in range(0, rows, window):
-        score(recorder, q, q_s, k_cache, k_s_cache, visibility, scores[: rows - first], counts, first, unscored)
+        score(
+            recorder, q, q_s, k_cache, k_s_cache, visibility, scores[: rows - first], counts, first, unscored, schedule
+        )
         (topk if rounds else streamed_topk)(recorder, scores, counts, out[first : first + window], selection)
     if options.as_slots:
         to_slots(recorder, out, cu_seqlen_q, table, k_cache)

@@ -44,7 +44,8 @@ TOPK = Operator(
 SCORE_AND_SELECT = Operator(
     "score_and_select(Tensor q, SymInt k, Tensor q_s, Tensor k_cache, Tensor k_s_cache, Tensor cu_seqlen_q, "
     "Tensor k_seqlens, Tensor block_offset, SymInt? max_q_seqlen, SymInt width, bool causal, Tensor? raw_k_seqlens, "
-    "SymInt compress_ratio, SymInt workspace_bytes, bool skip_short_rows, bool as_slots=False) -> Tensor",
+    "SymInt compress_ratio, SymInt workspace_bytes, bool skip_short_rows, bool as_slots=False, "
+    "Tensor? schedule=None) -> Tensor",
     function="fp8_index_topk",
     options=ScoreAndSelectOptions,
     outputs=_columns,

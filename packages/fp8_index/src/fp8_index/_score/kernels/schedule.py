@@ -4,6 +4,11 @@ A step is one tile of queries against one tile of keys. All steps form one line:
 request query tile by query tile. Every program measures that line for itself and takes an equal stretch of it, so
 neither ragged lengths nor a generous output width leave programs idle.
 
+A prepared schedule saves the measuring. It lists *splits*: places on the line, each a request, a tile and a step.
+Program p goes from split p to split p + 1 under the current lengths, and the first and last are taken to be the line's
+ends. Any path from one end to the other passes every step, so whatever a schedule holds, every score is written. If it
+doubles back, some are written more than once, with the same bits.
+
 `CONFIG` is a `launch.Config`.
 """
 
@@ -14,6 +19,7 @@ import triton.language as tl
 
 # What loading a query tile costs, in steps. It also puts a tile without keys on the line, to have its counts written.
 SETUP_STEPS = tl.constexpr(2)
+SPLIT_FIELDS = tl.constexpr(3)
 _LARGEST_INT32 = tl.constexpr(2**31 - 1)
 
 
@@ -160,3 +166,36 @@ def take_share(batch: Batch, lanes: tl.tensor, fewest_steps: tl.tensor, CONFIG: 
             surveyed += SURVEYED
         tile, step = _tile_and_step(batch, request, position, CONFIG)
     return own_steps, request, tile, step, first_row, end_row
+
+
+@triton.jit
+def load_split(schedule: tl.tensor, program: tl.tensor, requests: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The request, tile and step at which a program starts, and the one before it stops."""
+    split, listed = schedule + program.to(tl.int64) * SPLIT_FIELDS, (program > 0) & (program < tl.num_programs(0))
+    request = tl.load(split, listed, tl.where(program == 0, 0, requests))
+    tile, step = tl.load(split + 1, listed, 0), tl.load(split + 2, listed, 0)
+    return tl.minimum(tl.maximum(request, 0), requests), tl.maximum(tile, 0), tl.maximum(step, 0)
+
+
+@triton.jit
+def steps_until(split: tl.tuple, request: tl.tensor, tile: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """Positive only if `split` lies ahead. If it lies beyond this tile, more than any tile has."""
+    last_request, last_tile, last_step = split
+    in_request = tl.where(tile == last_tile, last_step - step, tl.where(tile < last_tile, _LARGEST_INT32, 0))
+    return tl.where(request == last_request, in_request, tl.where(request < last_request, _LARGEST_INT32, 0))
+
+
+@triton.jit
+def end_of_rows(batch: Batch, requests: tl.tensor, lanes: tl.tensor) -> tl.tensor:
+    """Where the rows of the first `requests` end: the largest of their boundaries, since those may go backwards.
+
+    The first loads do not wait for `requests`, and they bring the lengths into the cache too.
+    """
+    SURVEYED: tl.constexpr = lanes.shape[0]
+    lengths = tl.load(batch.k_seqlens + lanes.to(tl.int64) * batch.stride_length, lanes < batch.requests, 0)
+    ends = keep_load(load_boundary(batch, lanes + 1), lengths)
+    end_row = tl.maximum(load_boundary(batch, 0), tl.max(tl.where(lanes < requests, ends, 0), 0))
+    for first in tl.range(SURVEYED, requests, SURVEYED, num_stages=1):
+        ends = load_boundary(batch, first + lanes + 1)
+        end_row = tl.maximum(end_row, tl.max(tl.where(first + lanes < requests, ends, 0), 0))
+    return end_row

@@ -97,6 +97,7 @@ def score_kernel(
     compress_ratio: tl.tensor,
     fewest_steps: tl.tensor,
     relative_width: tl.tensor | None,
+    schedule: tl.tensor | None,
     CONFIG: tl.constexpr,
 ) -> None:
     indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
@@ -112,6 +113,7 @@ def score_kernel(
         window,
         sizes,
         relative_width,
+        schedule,
         CONFIG,
         _lanes,
         _stream,

@@ -191,6 +191,7 @@ def score_kernel_sm90(
     compress_ratio: gl.tensor,
     fewest_steps: gl.tensor,
     relative_width: gl.tensor | None,
+    schedule: gl.tensor | None,
     CONFIG: gl.constexpr,
 ) -> None:
     indices = (cu_seqlen_q, k_seqlens, token_counts, block_offset, row_starts, row_ends)
@@ -206,6 +207,7 @@ def score_kernel_sm90(
         window,
         sizes,
         relative_width,
+        schedule,
         CONFIG,
         _lanes,
         _stream,

@@ -15,10 +15,13 @@ from .schedule import (
     SETUP_STEPS,
     Batch,
     count_rows_past_window,
+    end_of_rows,
     keep_load,
     load_boundary,
     load_count,
     load_keys_and_steps,
+    load_split,
+    steps_until,
     take_share,
 )
 
@@ -43,6 +46,7 @@ UNSPECIALIZED = [
     "compress_ratio",
     "fewest_steps",
     "relative_width",
+    "schedule",
 ]
 
 
@@ -86,6 +90,7 @@ def score_share(
     window: tl.tuple,
     sizes: tl.tuple,
     relative_width: tl.tensor | None,
+    schedule: tl.tensor | None,
     CONFIG: tl.constexpr,
     lanes: tl.constexpr,
     stream: tl.constexpr,
@@ -113,9 +118,17 @@ def score_share(
     tl.static_assert(CONFIG.heads <= CONFIG.block_heads, "a tile must hold all the heads of a query")
 
     # Take a share of the steps.
-    steps_left, request, tile, step, start_row, end_owned_row = take_share(
-        batch, lanes(CONFIG.block_requests), fewest_steps, CONFIG
-    )
+    surveyed = lanes(CONFIG.block_requests)
+    if schedule is None:
+        steps_left, request, tile, step, start_row, end_owned_row = take_share(batch, surveyed, fewest_steps, CONFIG)
+    else:
+        request, tile, step = load_split(schedule, tl.program_id(0), requests)
+        stop = load_split(schedule, tl.program_id(0) + 1, requests)
+        end_owned_row = load_boundary(batch, requests)
+        start_row = end_of_rows(batch, request, surveyed)
+        steps_left = steps_until(stop, request, tile, step)
+        if end_owned_row < rows:
+            end_owned_row = end_of_rows(batch, requests, surveyed)
     first_owned_row = load_boundary(batch, 0)  # Any earlier, the lengths would wait for it to come from memory.
     start_row = tl.maximum(start_row, first_owned_row)
     if (first_owned_row > 0) | (end_owned_row < rows):
@@ -175,3 +188,7 @@ def score_share(
             request += 1
             start_row = end_row
             tile = 0
+            if schedule is not None:
+                step = 0  # A split may name a tile that the request no longer has.
+        if schedule is not None:
+            steps_left = steps_until(stop, request, tile, step)
