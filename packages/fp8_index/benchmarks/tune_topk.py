@@ -1,52 +1,57 @@
-"""Times candidate first rounds for `_topk/tuning.py`. A row prints as the fields of `Tiles`, in order."""
+"""Times candidate filters for `_topk/tuning.py`, and rounds in their place. A row prints as the fields of `Filter`."""
 
 from functools import partial
+from unittest import mock
 
 import topk_workloads as selections
 
 from fp8_index._topk import tuning
-from fp8_index._topk.tuning import Tiles
+from fp8_index._topk.tuning import Filter
 from kernel_shared import sweep
 from kernel_shared.measure import Case
 
-LONG_ROWS = [
-    Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=0),
-    Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=2),
-    Tiles(columns=32768, warps=16, halvings=2, guesses=7, lookahead=1),
-    Tiles(columns=32768, warps=16, halvings=2, guesses=14, lookahead=1),
-    Tiles(columns=32768, warps=8, halvings=2, guesses=10, lookahead=1),
-    Tiles(columns=32768, warps=32, halvings=1, guesses=10, lookahead=1),
-    Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=0),
-    Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=2),
+# Segments, block, filter warps, samples, sample run, capacity, warps, resident.
+MANY_ROWS = [
+    Filter(1, 4096, 4, 2048, 4, 4096, 4, 3),
+    Filter(1, 4096, 4, 2048, 4, 4096, 4, 4),
+    Filter(1, 2048, 4, 4096, 4, 4096, 4, 4),
+    Filter(1, 4096, 8, 2048, 4, 4096, 8, 2),
+    Filter(2, 2048, 4, 2048, 4, 4096, 4, 3),
 ]
-SHORT_ROWS = [
-    Tiles(columns=8192, warps=2, halvings=1, guesses=10, lookahead=0),
-    Tiles(columns=8192, warps=4, halvings=1, guesses=10, lookahead=4),
-    Tiles(columns=8192, warps=4, halvings=1, guesses=14, lookahead=0),
-    Tiles(columns=8192, warps=8, halvings=0, guesses=10, lookahead=0),
+FEW_ROWS = [
+    Filter(2, 8192, 16, 4096, 4, 4096, 8),
+    Filter(4, 4096, 8, 2048, 4, 4096, 8),
+    Filter(4, 4096, 8, 4096, 4, 4096, 8),
+    Filter(4, 4096, 8, 2048, 4, 4096, 4),
+    Filter(4, 2048, 4, 2048, 4, 4096, 8),
 ]
-SPLIT_ROWS = [
-    Tiles(columns=8192, warps=4, halvings=1, guesses=10, lookahead=0),
-    Tiles(columns=8192, warps=8, halvings=0, guesses=10, lookahead=0),
-    Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=0),
-    Tiles(columns=16384, warps=16, halvings=0, guesses=10, lookahead=0),
-    Tiles(columns=32768, warps=8, halvings=2, guesses=10, lookahead=1),
-    Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=0),
+ONE_ROW = [
+    Filter(32, 4096, 8, 4096, 4, 8192, 8),
+    Filter(32, 4096, 8, 2048, 4, 8192, 16),
+    Filter(16, 8192, 16, 4096, 4, 8192, 16),
+    Filter(16, 8192, 8, 8192, 8, 4096, 8),
+    Filter(8, 8192, 16, 8192, 4, 4096, 8),
 ]
+SHORT_ROWS = [Filter(1, 2048, 4, 1024, 4, 4096, 4, 4), Filter(1, 4096, 8, 1024, 4, 4096, 8, 2)]
 
 
 def cases() -> list[Case]:
     result = []
     for selection, rows in (
-        (selections.MANY_LONG, LONG_ROWS),
-        (selections.FEW_LONG, LONG_ROWS),
+        (selections.MANY_LONG, MANY_ROWS),
+        (selections.FEW_LONG, FEW_ROWS),
+        (selections.SINGLE, ONE_ROW),
         (selections.MANY_CAUSAL, SHORT_ROWS),
         (selections.FEW_SHORT, SHORT_ROWS),
-        (selections.SINGLE, SPLIT_ROWS),
-        (selections.MILLION, SPLIT_ROWS),
+        (selections.CLUSTERED, FEW_ROWS[1:2]),
+        (selections.TIED, FEW_ROWS[1:2]),
+        (selections.RAGGED, []),
+        (selections.MILLION, []),
     ):
         prepare = partial(selections.ours, selection)
-        result += sweep.candidates(selection.name, prepare, tuning, "select_first_round", rows, selection.timer)
+        result += sweep.candidates(selection.name, prepare, tuning, "select_filter", rows, selection.timer)
+        unfiltered = partial(mock.patch.object, tuning, "select_filter", return_value=None)
+        result.append(Case(selection.name, "rounds", prepare, selection.timer, unfiltered, compare=True))
     return result
 
 

@@ -111,6 +111,19 @@ def test_windows_share_their_scratch_memory(make_batch, monkeypatch, launched, r
     assert_same_bits(result, in_two_steps(batch, k))
 
 
+@pytest.mark.parametrize(("segments", "windows"), [(1, 2), (2, 4)])
+def test_windows_through_a_filter(make_batch, monkeypatch, launched, segments, windows):
+    row = tuning.Filter(segments, 512, filter_warps=1, samples=256, sample_run=4, capacity=512, warps=1)
+    monkeypatch.setattr(tuning, "select_filter", lambda *_: row)
+    monkeypatch.setattr(launch, "_rows_with_scratch", lambda _, __, rows: 1 if segments == 1 else rows)
+    batch, workspace_bytes = make_batch((1, 3, 3), (1100, 30, 9), page_size=256), 30_000
+    with testing.recorded_preparations() as prepared:
+        result = fp8_index_topk(**batch, k=8, workspace_bytes=workspace_bytes, skip_short_rows=True, backend="triton")
+    assert launched.count("select_kernel") == windows
+    assert sum(x.nbytes for x in prepared[0].buffers[len(batch) + 2 :]) <= workspace_bytes
+    assert_same_bits(result, in_two_steps(batch, 8))
+
+
 def test_skipped_rows_get_no_scores(make_batch, monkeypatch):
     score, written = launch.score, []
 

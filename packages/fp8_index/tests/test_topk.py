@@ -8,6 +8,7 @@ import torch
 import fp8_index as package
 from fp8_index import reference, topk
 from fp8_index._topk import launch, ops, tuning
+from fp8_index._topk.kernels import filtered_topk
 from kernel_shared import device_info, testing
 from kernel_shared.testing import assert_same_bits, scrambled, spread_out
 
@@ -62,6 +63,18 @@ def small_chunks(monkeypatch):
         monkeypatch.setattr(tuning, name, lambda *_: tuning.TINY)
 
 
+@pytest.fixture(params=[1, 3], ids=["one program", "segments"])
+def small_filter(request, monkeypatch):
+    """Rows above 1024 are filtered. Call this to change the filter's fields."""
+    row = tuning.Filter(request.param, 1024, filter_warps=1, samples=512, sample_run=4, capacity=1024, warps=2)
+
+    def use(**changes):
+        monkeypatch.setattr(tuning, "select_filter", lambda *_: row._replace(**changes))
+
+    use()
+    return use
+
+
 @pytest.mark.parametrize("kind", SCORES)
 def test_the_reference_is_a_stable_sort(device, kind):
     scores, lengths, k = SCORES[kind](3, 300), [300, 170, 20], 40
@@ -78,12 +91,65 @@ def test_hard_scores(device, small_chunks, kind, width, k):
     assert_exact(SCORES[kind](1, width).to(device), k)
 
 
+@pytest.mark.parametrize("kind", SCORES)
+def test_hard_scores_through_a_filter(device, small_filter, kind):
+    assert_exact(SCORES[kind](1, 2500).to(device), 200)
+
+
+@pytest.mark.parametrize("kind", ["normal", "zeros", "ascending", "some NaN"])
+@pytest.mark.parametrize("margin", [-11.0, 14.0, 99.0], ids=["too few", "too many", "all"])
+def test_a_bad_bound(device, small_filter, kind, margin):
+    small_filter(margin=margin)
+    assert_exact(SCORES[kind](1, 3000).to(device), 300)
+
+
+def test_a_segment_overflows(device, small_filter, monkeypatch):
+    monkeypatch.setattr(launch, "_room", lambda *_: 128)
+    assert_exact(torch.cat([SCORES[kind](1, 2500) for kind in ("normal", "ascending")]).to(device), 300)
+
+
+@pytest.mark.parametrize("k", [1, 129, 512])
+def test_any_lengths_through_a_filter(device, small_filter, k):
+    lengths = torch.tensor([2**40, 0, 1, k, k + 1, 1024, 1025, 1539, -1], device=device)
+    assert_exact(torch.arange(2048.0, device=device).expand(9, -1), k, lengths)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_any_strides_through_a_filter(device, small_filter, dtype):
+    scores, lengths = torch.randn(2, 1501, device=device).to(dtype), torch.tensor([1501, 1300], device=device)
+    buffer = torch.full((50, 2, 3), -7, dtype=torch.int32, device=device)
+    topk(scrambled(scores), 50, scrambled(lengths), out=buffer[..., 1].T, backend="triton")
+    assert_same_bits(buffer[..., 1].T, reference.topk(scores, 50, lengths))
+    assert (buffer[..., ::2] == -7).all()
+
+
+@pytest.mark.parametrize("kind", ["normal", "clustered", "equal", "rounded", "zeros", "ascending", "nearly all -inf"])
+def test_a_filter_leaves_one_tile(device, small_filter, monkeypatch, kind):
+    """A bad bound changes no result, so count the searches."""
+    if device.type != "cpu":
+        pytest.skip("only the interpreter calls a replaced function")
+    choose, searches = filtered_topk._choose, []
+    monkeypatch.setattr(filtered_topk, "_choose", lambda *arguments: searches.append(1) or choose(*arguments))
+    assert_exact(SCORES[kind](1, 4000), 200)
+    assert len(searches) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 900])
+@pytest.mark.parametrize("margin", [-8.0, 16.0], ids=["too few", "too many"])
+def test_a_bad_bound_at_full_size(device, monkeypatch, rows, margin):
+    select = tuning.select_filter
+    monkeypatch.setattr(tuning, "select_filter", lambda *sizes: select(*sizes)._replace(margin=margin))
+    assert_exact(torch.randn(rows, 32768, device=device).bfloat16().float(), 2048)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "width", "k"),
     [
         (300, 8192, 2048),
-        (300, 32768, 2048),
+        (64, 32768, 2048),
+        (900, 32768, 2048),
         (1, 131072, 2048),
         (1, 1 << 20, 2048),
         (7, 99_999, 777),
@@ -102,7 +168,8 @@ def test_hard_scores_at_full_size(device, rows, width, k):
 
 
 @pytest.mark.parametrize("name", CHUNK_ROWS)
-def test_every_chunk_row_at_every_tile_size(device, name):
+def test_every_chunk_row_at_every_tile_size(device, monkeypatch, name):
+    monkeypatch.setattr(tuning, "select_filter", lambda *_: None)
     chunks = CHUNK_ROWS[name]
     sizes = [chunks.columns >> halving for halving in range(chunks.halvings + 1)]
     lengths = torch.tensor([*sizes, *[size // 2 + 1 for size in sizes]], dtype=torch.int32, device=device)

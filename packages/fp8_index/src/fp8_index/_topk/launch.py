@@ -1,16 +1,20 @@
 """The rounds of the top-k, the windows of the scoring that feeds it, and their launches."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._common.attention.early_start import launch_early
 from .._common.device import DeviceInfo
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div, round_up
 from .._score.launch import Visibility, score
 from . import checks, tuning
+from .kernels.candidates import STEP
+from .kernels.filtered_topk import MOST_SEGMENTS, filter_kernel, select_kernel
 from .kernels.streamed_topk import streamed_topk_kernel
 from .kernels.to_slots import to_slots_kernel
 from .kernels.topk import topk_kernel
@@ -20,7 +24,13 @@ _RUN = 4
 """The scores in one vector load. Rows load that way if their starts and their width are multiples of it."""
 _STREAMED_BLOCK = 4096
 _SLOTS_BLOCK = 1024
+_FILTERED_AT_ONCE = 8192
+"""The scores whose filters fit a multiprocessor's registers without spills."""
+_REGISTERS = 65536
+"""Of a multiprocessor."""
 _BYTES_PER_WINNER = 8
+_ROOM_DEVIATIONS = 8
+"""Generous, because a segment that overflows costs a search of the whole row."""
 
 
 class Round(NamedTuple):
@@ -37,6 +47,10 @@ class Selection(NamedTuple):
     winners: list[tuple[Tensor, Tensor]]
     """Scratch memory for the columns and the scores that each round but the last passes on."""
     unscored: int = 0
+    filter: tuning.Filter | None = None
+    """Takes the place of rounds."""
+    candidates: tuple[Tensor, Tensor | None] | None = None
+    """Scratch memory for the filter's candidates and tallies."""
 
 
 def forward(recorder: Recorder, scores: Tensor, lengths: Tensor | None, out: Tensor, options: Options) -> None:
@@ -44,9 +58,8 @@ def forward(recorder: Recorder, scores: Tensor, lengths: Tensor | None, out: Ten
     if out.numel() == 0:
         return
     rows, width = scores.shape
-    rounds = split_into_rounds(recorder.device, rows, width, options.k)
-    selection = Selection(width, rounds, _empty_winners(recorder, rows, rounds, options.k))
-    (topk if rounds else streamed_topk)(recorder, scores, lengths, out, selection)
+    selection = _with_scratch(recorder, _plan(recorder.device, rows, width, options.k), rows, options.k)
+    _select(recorder, scores, lengths, out, selection)
 
 
 def forward_into(recorder: Recorder, scores: Tensor, lengths: Tensor | None, out: Tensor, options: Options) -> None:
@@ -60,23 +73,27 @@ def score_and_select(recorder: Recorder, *arguments: Any) -> None:
     if out.numel() == 0:
         return
     (rows, k), padded_width = out.shape, round_up(options.width, _RUN)
-    rounds = split_into_rounds(recorder.device, rows, options.width, k)
-    row_bytes = 4 * padded_width + _BYTES_PER_WINNER * sum(_winners_per_row(rounds, k))
+    selection = _plan(recorder.device, rows, options.width, k)
+    scratch_bytes = _scratch_bytes_per_row(selection, k)
+    row_bytes = 4 * padded_width + scratch_bytes
     checks.check_workspace(options.workspace_bytes, row_bytes)
+    most_rows = options.workspace_bytes // row_bytes if row_bytes else rows
+    if most_rows > (sharing := _rows_with_scratch(recorder.device, selection, rows)):
+        most_rows = (options.workspace_bytes - sharing * scratch_bytes) // (4 * padded_width)
     # Windows of equal size, so that the last is not too small to fill the GPU.
-    windows = ceil_div(rows, options.workspace_bytes // row_bytes) if row_bytes else 1
+    windows = ceil_div(rows, most_rows)
     window = ceil_div(rows, windows)
 
     # Scratch memory is held until the call ends, so all windows share it.
     scores, counts = recorder.empty((window, padded_width), torch.float32), recorder.empty((window,), torch.int32)
     unscored = k if options.skip_short_rows else 0
-    selection = Selection(options.width, rounds, _empty_winners(recorder, window, rounds, k), unscored)
+    selection = _with_scratch(recorder, selection, window, k)._replace(unscored=unscored)
     visibility = Visibility(
         cu_seqlen_q, k_seqlens, table, options.max_q_seqlen, options.causal, raw_k_seqlens, options.compress_ratio
     )
     for first in range(0, rows, window):
         score(recorder, q, q_s, k_cache, k_s_cache, visibility, scores[: rows - first], counts, first, unscored)
-        (topk if rounds else streamed_topk)(recorder, scores, counts, out[first : first + window], selection)
+        _select(recorder, scores, counts, out[first : first + window], selection)
     if options.as_slots:
         to_slots(recorder, out, cu_seqlen_q, table, k_cache)
 
@@ -92,6 +109,86 @@ def to_slots(recorder: Recorder, keys: Tensor, cu_seqlen_q: Tensor, table: Tenso
         num_warps=4,
         enable_fp_fusion=False,
     )
+
+
+def _plan(device: DeviceInfo, rows: int, width: int, k: int) -> Selection:
+    if row := tuning.select_filter(device, rows, width, k):
+        return Selection(width, [], [], filter=row)
+    return Selection(width, split_into_rounds(device, rows, width, k), [])
+
+
+def _scratch_bytes_per_row(selection: Selection, k: int) -> int:
+    if row := selection.filter:
+        return _BYTES_PER_WINNER * _candidates_per_row(row, selection.width, k) + 4 * row.segments
+    return _BYTES_PER_WINNER * sum(_winners_per_row(selection.rounds, k))
+
+
+def _rows_with_scratch(device: DeviceInfo, selection: Selection, rows: int) -> int:
+    """Programs that take rows in turn use the same scratch memory for each."""
+    row = selection.filter
+    return min(rows, row.resident * device.multiprocessors) if row and row.segments == 1 else rows
+
+
+def _with_scratch(recorder: Recorder, selection: Selection, rows: int, k: int) -> Selection:
+    if not (row := selection.filter):
+        return selection._replace(winners=_empty_winners(recorder, rows, selection.rounds, k))
+    rows = _rows_with_scratch(recorder.device, selection, rows)
+    candidates = recorder.empty((rows, _candidates_per_row(row, selection.width, k)), torch.int64)
+    tallies = recorder.empty((rows, row.segments), torch.int32) if row.segments > 1 else None
+    return selection._replace(candidates=(candidates, tallies))
+
+
+def _select(recorder: Recorder, scores: Tensor, lengths: Tensor | None, out: Tensor, selection: Selection) -> None:
+    launcher = filtered_topk if selection.filter else topk if selection.rounds else streamed_topk
+    launcher(recorder, scores, lengths, out, selection)
+
+
+def filtered_topk(
+    recorder: Recorder, scores: Tensor, lengths: Tensor | None, out: Tensor, selection: Selection
+) -> None:
+    assert selection.filter
+    assert selection.candidates
+    (rows, k), row, (candidates, tallies) = out.shape, selection.filter, selection.candidates
+    assert 2 * k <= row.capacity, "a later tile must have room beside the winners so far"
+    assert row.segments <= MOST_SEGMENTS.value
+    device, run = recorder.device, _RUN if _has_whole_runs(scores) else 1
+    arguments = (
+        *(scores, scores.stride(0) // run, scores.stride(1), *_limits(lengths, selection.width), k, selection.unscored),
+        *(candidates, tallies, row.segments, _room(row, selection.width, k) // STEP.value, row.margin),
+    )
+    launch = partial(
+        launch_early,
+        recorder,
+        BLOCK=row.block,
+        SAMPLES=row.samples,
+        SAMPLE_RUN=row.sample_run,
+        CAPACITY=row.capacity,
+        RUN=run,
+        enable_fp_fusion=True,
+    )
+    if tallies is not None:
+        resident = max(_FILTERED_AT_ONCE // row.block, 1)
+        launch(filter_kernel, rows * row.segments, *arguments, **_warps(device, row.filter_warps, resident))
+    programs = min(rows, len(candidates))
+    launch(select_kernel, programs, *arguments, out, *out.stride(), rows, **_warps(device, row.warps, row.resident))
+
+
+def _warps(device: DeviceInfo, warps: int, resident: int) -> dict[str, int]:
+    """Launch options. Left alone, the compiler takes so many registers that fewer programs are resident."""
+    limit = {"maxnreg": min(_REGISTERS // (32 * warps * resident) // 8 * 8, 255)} if device.vendor == "nvidia" else {}
+    return {"WARPS": warps, "num_warps": warps, **limit}
+
+
+def _room(row: tuning.Filter, width: int, k: int) -> int:
+    """The candidates that a segment can hold. All of a row's may lie in one."""
+    stretch = round_up(ceil_div(width, row.segments), row.block)
+    return min(
+        stretch, round_up(max(tuning.most_candidates(row, width, k, _ROOM_DEVIATIONS), row.capacity), STEP.value)
+    )
+
+
+def _candidates_per_row(row: tuning.Filter, width: int, k: int) -> int:
+    return row.segments * _room(row, width, k) + round_up(k, STEP.value)
 
 
 def split_into_rounds(device: DeviceInfo, rows: int, width: int, k: int) -> list[Round]:

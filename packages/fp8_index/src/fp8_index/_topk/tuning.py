@@ -39,3 +39,51 @@ def select_first_round(device: DeviceInfo, rows: int, width: int, k: int) -> Til
 def select_last_round(width: int) -> Tiles:
     """A chunk that holds `width` scores if there is one, and otherwise the largest."""
     return next((row for row in (TINY, SMALL, MEDIUM, LARGE) if width <= row.columns), LARGEST)
+
+
+class Filter(NamedTuple):
+    segments: int
+    """The programs that filter a row, at most 32. With 1, the program that searches a row filters it too."""
+    block: int
+    """The scores that a filter takes at once. At least 512 per warp."""
+    filter_warps: int
+    """Unused with one segment."""
+    samples: int
+    sample_run: int
+    """Samples are taken this many in a row. That is cheaper, but less reliable where neighbouring scores are alike."""
+    capacity: int
+    """The candidates that a search holds in registers. At least twice k, and at most 16384."""
+    warps: int
+    resident: int = 1
+    """The searches that a multiprocessor's registers must hold. With one segment, just these take the rows in turn."""
+    margin: float = 4.0
+    """The standard deviations by which the bound errs low. Too few candidates cost a search of the whole row."""
+
+
+MANY_ROWS = Filter(
+    segments=1, block=2048, filter_warps=4, samples=2048, sample_run=4, capacity=4096, warps=4, resident=4
+)
+FEW_ROWS = Filter(segments=32, block=4096, filter_warps=8, samples=2048, sample_run=2, capacity=4096, warps=8)
+_MOST_CAPACITY = 8192
+
+
+def select_filter(device: DeviceInfo, rows: int, width: int, k: int) -> Filter | None:
+    """`None` stands for rounds."""
+    if width <= LARGE.columns or 2 * k > _MOST_CAPACITY:
+        return None
+    segments = min(2 * device.multiprocessors // rows, ceil_div(width, FEW_ROWS.block), FEW_ROWS.segments)
+    row = FEW_ROWS._replace(segments=segments) if segments > 1 else MANY_ROWS
+    # A longer row needs more samples for as tight a bound, and then more room for a looser one.
+    block = row.block if segments > 1 else 8192
+    roomy = row._replace(block=block, samples=4096, capacity=_MOST_CAPACITY, warps=8, resident=1)
+    for choice in (row, row._replace(samples=4096), roomy):
+        # On average, half of a segment's last step of 128 is empty.
+        if max(2 * k, most_candidates(choice, width, k, 2) + 64 * segments) <= choice.capacity:
+            return choice
+    return roomy._replace(samples=8192, sample_run=4)
+
+
+def most_candidates(row: Filter, width: int, k: int, deviations: float) -> int:
+    """What passes a bound that errs low by so many more standard deviations than it means to."""
+    wanted = ((k * row.samples / width) ** 0.5 + row.margin / 2) ** 2
+    return int(((wanted * 9 / 8) ** 0.5 + deviations / 2) ** 2 * width / row.samples)

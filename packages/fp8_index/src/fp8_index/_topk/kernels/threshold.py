@@ -52,25 +52,45 @@ def mean_and_deviation(sample: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def describe(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The number of a tile's eligible scores, and their mean and deviation, which are rough if some are infinite."""
+    finite = tl.abs(tile) < float("inf")
+    counts, sums = tl.where(tile > float("-inf"), 1.0, 0.0), tl.where(finite, tile, 0.0)
+    count, total = tl.split(tl.sum(tl.join(tl.sum(tl.sum(counts, 0), 1), tl.sum(tl.sum(sums, 0), 1)), 0))
+    mean = total / tl.maximum(count, 1.0)
+    spread = tl.sum(tl.sum(tl.sum(tl.where(finite, tl.abs(tile - mean), 0.0), 0), 1))
+    return count.to(tl.int32), mean, spread / tl.maximum(count, 1.0)
+
+
+@triton.jit
 def find_threshold(
-    tile: tl.tensor, mean: tl.tensor, deviation: tl.tensor, length: tl.tensor, k: tl.tensor, guesses: tl.tensor
-) -> tl.tensor:
+    tile: tl.tensor,
+    mean: tl.tensor,
+    deviation: tl.tensor,
+    length: tl.tensor,
+    k: tl.tensor,
+    guesses: tl.tensor,
+    slack: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
     """The threshold of `length` scores, or one that no eligible score is below if there are at most k.
 
     Axis 1 of `tile` runs across the threads, and `-inf` fills it up. The first probes are guesses that take the log
     odds of a count to be linear in the score, and usually find a value with exactly k scores at or above it. The later
-    ones bisect, which ends within 32 more. A poor guess, even NaN, costs only time.
+    ones bisect, which ends within 32 more. A poor guess, even NaN, costs only time. Up to `slack` more than
+    k scores may lie above the threshold. The second result is how many reach it, if all `length` are eligible.
     """
     slope = deviation * (0.5 / 2**23)  # Exact for a logistic distribution.
-    wanted_odds = _log_odds(k, length)
+    aim = tl.minimum(k + slack // 2, length)
+    wanted_odds = _log_odds(aim, length)
     guess = mean - slope * wanted_odds
 
     low, high = tl.full((), LOWEST_RANK, tl.int32), tl.full((), HIGHEST_RANK, tl.int32)
     at_least_low, exceed_high = length, tl.full((), 0, tl.int32)
     last_value, last_odds, last_count = guess, wanted_odds, tl.full((), -1, tl.int32)
+    guesses_left = tl.cast(guesses, tl.int32)
     while low < high:
         probe = rank_of(guess)
-        if guesses <= 0:
+        if guesses_left <= 0:
             # Moving both ends onto scores skips empty stretches, and finds a run of equal scores at once.
             least = tl.min(tl.where(tile >= value_of(low), tile, float("inf")))
             most = tl.max(tl.where(tile <= value_of(high), tile, float("-inf")))
@@ -81,7 +101,7 @@ def find_threshold(
             value = value_of(probe)
             count = _count_from(tile, value)
             low, at_least_low = tl.where(count >= k, probe, low), tl.where(count >= k, count, at_least_low)
-            high = tl.where(count > k, high, probe - (count < k).to(tl.int32))
+            high = tl.where(count > k + slack, high, probe - (count < k).to(tl.int32))
             exceed_high = tl.where(count > k, exceed_high, count)
 
             # Follow the secant until the bracket is nearly empty or the secant leaves it. Then interpolate.
@@ -91,9 +111,9 @@ def find_threshold(
             slope = tl.where(measurable, (value - last_value) / (last_odds - odds), slope)
             guess = value + slope * (odds - wanted_odds)
             bottom, top, within = value_of(low), value_of(high), at_least_low - exceed_high
-            between = bottom + (top - bottom) * ((at_least_low - k).to(tl.float32) / within.to(tl.float32))
+            between = bottom + (top - bottom) * ((at_least_low - aim).to(tl.float32) / within.to(tl.float32))
             closed = (low > LOWEST_RANK) & (high < HIGHEST_RANK)
             guess = tl.where(closed & ((within <= _FEW) | (guess <= bottom) | (guess >= top)), between, guess)
             last_value, last_odds, last_count = value, odds, count
-        guesses -= 1
-    return value_of(low)
+        guesses_left -= 1
+    return value_of(low), at_least_low

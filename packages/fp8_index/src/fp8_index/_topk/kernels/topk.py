@@ -55,7 +55,7 @@ def _select(
 
     threshold = value_of(tl.full((), LOWEST_RANK, tl.int32))
     if length > k:
-        threshold = find_threshold(tile, mean, deviation, length, k, guesses)
+        threshold, _ = find_threshold(tile, mean, deviation, length, k, guesses, 0)
     winners = pack(tile >= threshold, RUN)
     count = tl.sum(count_bits(winners))
     if count > k:
