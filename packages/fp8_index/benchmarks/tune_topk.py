@@ -1,7 +1,6 @@
-"""Times candidate filters for `_topk/tuning.py`, and rounds in their place. A row prints as the fields of `Filter`."""
+"""Times candidate filters for `_topk/tuning.py`. A row prints as the fields of `Filter`."""
 
 from functools import partial
-from unittest import mock
 
 import topk_workloads as selections
 
@@ -12,25 +11,21 @@ from kernel_shared.measure import Case
 
 # Segments, block, filter warps, samples, sample run, capacity, warps, resident.
 MANY_ROWS = [
-    Filter(1, 4096, 4, 2048, 4, 4096, 4, 3),
     Filter(1, 4096, 4, 2048, 4, 4096, 4, 4),
-    Filter(1, 2048, 4, 4096, 4, 4096, 4, 4),
+    Filter(1, 2048, 4, 2048, 4, 4096, 4, 5),
+    Filter(1, 2048, 4, 2048, 8, 4096, 4, 4),
     Filter(1, 4096, 8, 2048, 4, 4096, 8, 2),
-    Filter(2, 2048, 4, 2048, 4, 4096, 4, 3),
 ]
 FEW_ROWS = [
-    Filter(2, 8192, 16, 4096, 4, 4096, 8),
-    Filter(4, 4096, 8, 2048, 4, 4096, 8),
-    Filter(4, 4096, 8, 4096, 4, 4096, 8),
-    Filter(4, 4096, 8, 2048, 4, 4096, 4),
-    Filter(4, 2048, 4, 2048, 4, 4096, 8),
+    Filter(4, 2048, 4, 2048, 2, 4096, 8),
+    Filter(8, 2048, 4, 2048, 4, 4096, 8),
+    Filter(8, 2048, 4, 1024, 2, 4096, 8),
+    Filter(4, 2048, 4, 1024, 2, 4096, 8),
 ]
 ONE_ROW = [
     Filter(32, 4096, 8, 4096, 4, 8192, 8),
-    Filter(32, 4096, 8, 2048, 4, 8192, 16),
-    Filter(16, 8192, 16, 4096, 4, 8192, 16),
-    Filter(16, 8192, 8, 8192, 8, 4096, 8),
-    Filter(8, 8192, 16, 8192, 4, 4096, 8),
+    Filter(32, 4096, 8, 2048, 2, 8192, 16),
+    Filter(32, 2048, 4, 2048, 2, 8192, 16),
 ]
 SHORT_ROWS = [Filter(1, 2048, 4, 1024, 4, 4096, 4, 4), Filter(1, 4096, 8, 1024, 4, 4096, 8, 2)]
 
@@ -45,13 +40,9 @@ def cases() -> list[Case]:
         (selections.FEW_SHORT, SHORT_ROWS),
         (selections.CLUSTERED, FEW_ROWS[1:2]),
         (selections.TIED, FEW_ROWS[1:2]),
-        (selections.RAGGED, []),
-        (selections.MILLION, []),
     ):
         prepare = partial(selections.ours, selection)
-        result += sweep.candidates(selection.name, prepare, tuning, "select_filter", rows, selection.timer)
-        unfiltered = partial(mock.patch.object, tuning, "select_filter", return_value=None)
-        result.append(Case(selection.name, "rounds", prepare, selection.timer, unfiltered, compare=True))
+        result += sweep.candidates(selection.name, prepare, tuning, "select_row", rows, selection.timer)
     return result
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fp8_index import fp8_index, fp8_index_topk, reference
-from fp8_index._topk import launch, tuning
+from fp8_index._topk import launch, launch_filter, tuning
 from kernel_shared import testing
 from kernel_shared.testing import assert_same_bits
 
@@ -40,9 +40,10 @@ def test_keys_beyond_the_width_are_not_chosen(make_batch, backend, width):
     assert_same_bits(result, in_two_steps(batch, 36, backend, max_k_seqlen=width))
 
 
-@pytest.mark.parametrize("k", [40, pytest.param(300, marks=pytest.mark.gpu)], ids=["rounds", "streamed"])
+@pytest.mark.parametrize("k", [40, pytest.param(300, marks=pytest.mark.gpu)], ids=["filtered", "streamed"])
 def test_short_rows_are_scored_unless_skipped(make_batch, backend, monkeypatch, k):
-    monkeypatch.setattr(tuning, "LARGEST", tuning.TINY)
+    row = tuning.Filter(2, 512, filter_warps=1, samples=256, sample_run=2, capacity=512, warps=1)
+    monkeypatch.setattr(tuning, "select_row", lambda *_: row if k == 40 else None)
     monkeypatch.setattr(tuning, "LARGE", tuning.TINY)
     batch = make_batch((1, 2, 3), (1100, 30, k + 1), page_size=256)
     select = partial(fp8_index_topk, **batch, k=k, backend=backend)
@@ -99,28 +100,28 @@ def test_slots_that_int32_cannot_hold_are_refused(make_batch, backend):
 
 
 @pytest.mark.parametrize("rows_at_once", [1, 4])
-def test_windows_share_their_scratch_memory(make_batch, monkeypatch, launched, rows_at_once):
-    monkeypatch.setattr(tuning, "select_first_round", lambda *_: tuning.TINY)
+def test_windows_share_their_scratch_memory(make_batch, launched, rows_at_once):
     batch, k = make_batch((1, 3, 3), (1100, 30, 9), page_size=256), 8
-    workspace_bytes = rows_at_once * (1280 * 4 + 2 * k * 8)
+    workspace_bytes = rows_at_once * 1280 * 4
     with testing.recorded_preparations() as prepared:
         result = fp8_index_topk(**batch, k=k, workspace_bytes=workspace_bytes, backend="triton")
-    assert launched == ["score_kernel", "topk_kernel", "topk_kernel"] * math.ceil(7 / rows_at_once)
+    assert launched == ["score_kernel", "topk_kernel"] * math.ceil(7 / rows_at_once)
     scratch = prepared[0].buffers[len(batch) + 3 :]  # After `raw_k_seqlens`, `schedule` and the result.
     assert sum(x.nbytes for x in scratch) == workspace_bytes + 4 * rows_at_once  # The counts are no scores.
     assert_same_bits(result, in_two_steps(batch, k))
 
 
-@pytest.mark.parametrize(("segments", "windows"), [(1, 2), (2, 4)])
-def test_windows_through_a_filter(make_batch, monkeypatch, launched, segments, windows):
+@pytest.mark.parametrize(("segments", "workspace_bytes", "windows"), [(1, 30_000, 2), (2, 30_000, 4), (2, 1280 * 4, 0)])
+def test_windows_through_a_filter(make_batch, monkeypatch, launched, segments, workspace_bytes, windows):
+    """Without room for its scratch memory, the rows are streamed."""
     row = tuning.Filter(segments, 512, filter_warps=1, samples=256, sample_run=4, capacity=512, warps=1)
-    monkeypatch.setattr(tuning, "select_filter", lambda *_: row)
-    monkeypatch.setattr(launch, "_rows_with_scratch", lambda _, __, rows: 1 if segments == 1 else rows)
-    batch, workspace_bytes = make_batch((1, 3, 3), (1100, 30, 9), page_size=256), 30_000
+    monkeypatch.setattr(tuning, "select_row", lambda *_: row)
+    monkeypatch.setattr(launch_filter, "_count_searches", lambda _, __, rows: 1 if segments == 1 else rows)
+    batch = make_batch((1, 3, 3), (1100, 30, 9), page_size=256)
     with testing.recorded_preparations() as prepared:
         result = fp8_index_topk(**batch, k=8, workspace_bytes=workspace_bytes, skip_short_rows=True, backend="triton")
     assert launched.count("select_kernel") == windows
-    assert sum(x.nbytes for x in prepared[0].buffers[len(batch) + 2 :]) <= workspace_bytes
+    assert sum(x.nbytes for x in prepared[0].buffers[len(batch) + 3 :]) <= workspace_bytes + 4 * 7
     assert_same_bits(result, in_two_steps(batch, 8))
 
 

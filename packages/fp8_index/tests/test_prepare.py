@@ -124,7 +124,11 @@ def test_compile_with_a_packed_cache(backend, default_device):
     q, k, packed = queries(), keys(), torch.zeros(2, 16, 1, 36, dtype=torch.uint8)
     cache = {"k_cache": packed, "k_s_cache": None} if backend == "triton" else cloned(k)
     default_device.close()  # Under one, the compiler cannot trace `unflatten`.
-    assert_same_bits(testing.compiled(both)(q, k | cache), both(q, k))
+    # Inductor rounds the reference's steps in its own way, so that one is only traced.
+    compiled = (
+        testing.compiled(both) if backend == "triton" else torch.compile(both, fullgraph=True, backend="aot_eager")
+    )
+    assert_same_bits(compiled(q, k | cache), both(q, k))
     actual = split_packed_cache(packed) if backend == "triton" else (cache["k_cache"], cache["k_s_cache"])
     assert_same_bits([x.float() for x in actual], [k["k_cache"].float(), k["k_s_cache"]])
 

@@ -145,6 +145,20 @@ def test_repeatable_sums_keep_their_accuracy_at_any_size(make_inputs, size):
     assert_close(actual[2], expected[2])
 
 
+def test_sorting_the_keys_changes_no_gradient(device, monkeypatch):
+    q, (kv, indices) = torch.randn(3, 2, 48, device=device).half(), selection(torch.randn(40, 48, device=device), 3, 37)
+    given = indices.clone()
+
+    def gradients(backend, dtype):
+        attend = partial(sparse_attention, indices=indices, scale=0.2, value_size=32, backend=backend)
+        return testing.output_and_grads(attend, [q.to(dtype), kv.half().to(dtype)], q[..., :32].to(dtype))
+
+    monkeypatch.setattr(tuning, "MOST_UNSORTED_BYTES", 0)
+    for got, wanted in zip(gradients("triton", torch.half), gradients("reference", torch.double), strict=True):
+        assert_close(got, wanted)
+    assert indices.equal(given)
+
+
 def test_repeatable_sums_do_not_depend_on_the_order_of_the_queries(make_inputs):
     q, kv, indices = make_inputs(12, keys=8, picks=9)
     grad = torch.randn_like(q[..., :32])

@@ -7,13 +7,13 @@ import torch
 
 import fp8_index as package
 from fp8_index import reference, topk
-from fp8_index._topk import launch, ops, tuning
+from fp8_index._topk import launch_filter, ops, tuning
 from fp8_index._topk.kernels import filtered_topk
 from kernel_shared import device_info, testing
 from kernel_shared.testing import assert_same_bits, scrambled, spread_out
 
 INF, NAN = torch.inf, torch.nan
-CHUNK_ROWS = {name: row for name, row in vars(tuning).items() if isinstance(row, tuning.Tiles)}
+TILE_ROWS = {name: row for name, row in vars(tuning).items() if isinstance(row, tuning.Tiles)}
 
 
 def drawn_from(*values):
@@ -57,10 +57,12 @@ def assert_exact(scores, k, lengths=None):
 
 
 @pytest.fixture
-def small_chunks(monkeypatch):
-    """Rows of a few thousand take several rounds, or the streamed kernel if k is above 256."""
-    for name in ("select_first_round", "select_last_round"):
-        monkeypatch.setattr(tuning, name, lambda *_: tuning.TINY)
+def small_tiles(monkeypatch):
+    """Rows above 1024 are filtered, or streamed if k is above 256."""
+    row = tuning.Filter(2, 512, filter_warps=1, samples=256, sample_run=2, capacity=512, warps=1)
+    monkeypatch.setattr(
+        tuning, "select_row", lambda _, __, width, k: tuning.TINY if width <= 1024 else row if k <= 256 else None
+    )
 
 
 @pytest.fixture(params=[1, 3], ids=["one program", "segments"])
@@ -69,7 +71,7 @@ def small_filter(request, monkeypatch):
     row = tuning.Filter(request.param, 1024, filter_warps=1, samples=512, sample_run=4, capacity=1024, warps=2)
 
     def use(**changes):
-        monkeypatch.setattr(tuning, "select_filter", lambda *_: row._replace(**changes))
+        monkeypatch.setattr(tuning, "select_row", lambda *_: row._replace(**changes))
 
     use()
     return use
@@ -86,8 +88,10 @@ def test_the_reference_is_a_stable_sort(device, kind):
 
 
 @pytest.mark.parametrize("kind", SCORES)
-@pytest.mark.parametrize(("width", "k"), [(1000, 100), (1100, 250), (1500, 300)], ids=["one round", "two", "streamed"])
-def test_hard_scores(device, small_chunks, kind, width, k):
+@pytest.mark.parametrize(
+    ("width", "k"), [(1000, 100), (1100, 250), (1500, 300)], ids=["one tile", "filtered", "streamed"]
+)
+def test_hard_scores(device, small_tiles, kind, width, k):
     assert_exact(SCORES[kind](1, width).to(device), k)
 
 
@@ -104,7 +108,7 @@ def test_a_bad_bound(device, small_filter, kind, margin):
 
 
 def test_a_segment_overflows(device, small_filter, monkeypatch):
-    monkeypatch.setattr(launch, "_room", lambda *_: 128)
+    monkeypatch.setattr(launch_filter, "_room", lambda *_: 128)
     assert_exact(torch.cat([SCORES[kind](1, 2500) for kind in ("normal", "ascending")]).to(device), 300)
 
 
@@ -138,8 +142,8 @@ def test_a_filter_leaves_one_tile(device, small_filter, monkeypatch, kind):
 @pytest.mark.parametrize("rows", [3, 900])
 @pytest.mark.parametrize("margin", [-8.0, 16.0], ids=["too few", "too many"])
 def test_a_bad_bound_at_full_size(device, monkeypatch, rows, margin):
-    select = tuning.select_filter
-    monkeypatch.setattr(tuning, "select_filter", lambda *sizes: select(*sizes)._replace(margin=margin))
+    select = tuning.select_row
+    monkeypatch.setattr(tuning, "select_row", lambda *sizes: select(*sizes)._replace(margin=margin))
     assert_exact(torch.randn(rows, 32768, device=device).bfloat16().float(), 2048)
 
 
@@ -153,6 +157,10 @@ def test_a_bad_bound_at_full_size(device, monkeypatch, rows, margin):
         (1, 131072, 2048),
         (1, 1 << 20, 2048),
         (7, 99_999, 777),
+        (200, 131072, 2048),
+        (2, 40_000, 4096),
+        (3, 70_000, 8192),
+        (150, 20_000, 5000),
         (3, 70_000, 20_000),
     ],
 )
@@ -167,14 +175,13 @@ def test_hard_scores_at_full_size(device, rows, width, k):
             assert torch.equal(topk(scores, k, torch.full_like(lengths, width)), result)
 
 
-@pytest.mark.parametrize("name", CHUNK_ROWS)
-def test_every_chunk_row_at_every_tile_size(device, monkeypatch, name):
-    monkeypatch.setattr(tuning, "select_filter", lambda *_: None)
-    chunks = CHUNK_ROWS[name]
-    sizes = [chunks.columns >> halving for halving in range(chunks.halvings + 1)]
+@pytest.mark.parametrize("name", TILE_ROWS)
+def test_every_tile_row_at_every_size(device, name):
+    tiles = TILE_ROWS[name]
+    sizes = [tiles.columns >> halving for halving in range(tiles.halvings + 1)]
     lengths = torch.tensor([*sizes, *[size // 2 + 1 for size in sizes]], dtype=torch.int32, device=device)
-    assert launch.split_into_rounds(device_info(device), len(lengths), chunks.columns, 64) == [(chunks, 1)]
-    assert_exact(torch.randn(len(lengths), chunks.columns, device=device).mul(100).round(), 64, lengths)
+    assert tuning.select_row(device_info(device), len(lengths), tiles.columns, 64) is tiles
+    assert_exact(torch.randn(len(lengths), tiles.columns, device=device).mul(100).round(), 64, lengths)
 
 
 def test_bisection_alone_is_exact(device, monkeypatch):
@@ -195,23 +202,23 @@ def test_nan_is_never_chosen(device, backend):
 
 
 @pytest.mark.parametrize(("width", "k"), [(1, 1), (33, 1), (33, 32), (33, 33), (33, 700), (1025, 1), (4201, 255)])
-def test_sizes(device, small_chunks, width, k):
+def test_sizes(device, small_tiles, width, k):
     assert_exact(torch.randn(1, width, device=device).round(decimals=1), k)
 
 
 @pytest.mark.parametrize("k", [50, 300])
-def test_any_lengths(device, small_chunks, k):
+def test_any_lengths(device, small_tiles, k):
     lengths = torch.tensor([0, 1, k, k + 1, 1024, 1025, 2**40, -1, -(2**63)], device=device)
     assert_exact(torch.arange(2048.0, device=device).expand(9, -1), k, lengths)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision(device, small_chunks, dtype):
+def test_half_precision(device, small_tiles, dtype):
     assert_exact(SCORES["some NaN"](2, 2000).to(device, dtype), 100)
 
 
 @pytest.mark.parametrize(("width", "k"), [(900, 50), (1100, 50), (1100, 300)])
-def test_any_strides(device, small_chunks, width, k):
+def test_any_strides(device, small_tiles, width, k):
     scores, lengths = torch.randn(2, width, device=device), torch.tensor([width, 700], device=device)
     buffer = torch.full((k, 2, 3), -7, dtype=torch.int32, device=device)
     out, strided = buffer[..., 1].T, scrambled(scores)

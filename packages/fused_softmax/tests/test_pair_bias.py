@@ -328,4 +328,4 @@ def test_new_lengths_compile_few_variants(make_inputs, tmp_path):
         for length in range(2, 300, 3):
             inputs = make_inputs((1, length), 4, length, length)
             output_and_grads(fresh.pair_bias_attention, inputs, inputs[0])
-    assert len(compiles) == 6 + 3 * testing.runs_hopper_kernels(inputs[0].device)
+    assert len(compiles) == 6 + 4 * testing.runs_hopper_kernels(inputs[0].device)

@@ -85,6 +85,9 @@ def backward(recorder: Recorder, q: Tensor, kv: Tensor, sinks: Tensor | None, in
         return
     # The gradient of `out.sum()` has strides of 0, and a saved-tensor hook may change a layout.
     grads, lse = as_view(recorder.contiguous(grad_out)), recorder.contiguous(lse)
+    if 4 * grad_kv.numel() > tuning.MOST_UNSORTED_BYTES:
+        given, indices = indices, recorder.empty(indices.shape, indices.dtype)
+        recorder.run(_sort, indices, given)
     call = _describe(recorder, "sparse_attention", q, kv, indices, options.value_size, grads)
     sinks = None if sinks is None else recorder.contiguous(sinks)
     deltas, of_sinks = (None if x is None else recorder.empty(lse.shape, torch.float32) for x in (lse, sinks))
@@ -146,6 +149,10 @@ def _launcher(
         return partial(launch, kernel, jobs, *arguments, config, **warps_and_stages(row))
     programs = min(jobs, call.problem.device.multiprocessors)
     return partial(launch, kernel, programs, *arguments, jobs, config, num_warps=4, maxnreg=_FIRST_REGISTERS)
+
+
+def _sort(result: Tensor, indices: Tensor) -> None:
+    result.copy_(indices.sort(1).values)
 
 
 def _add_up(result: Tensor, parts: Tensor) -> None:

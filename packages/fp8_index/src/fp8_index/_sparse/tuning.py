@@ -42,8 +42,10 @@ PIPELINED_GRAD_Q = Pipeline(scorer_registers=136, stages=2)
 PIPELINED_GRAD_KV = Pipeline(scorer_registers=168, block_keys=64, stages=1)
 SHORTEST_SPLIT = 64
 """In keys."""
+MOST_UNSORTED_BYTES = 32 << 20
+"""Of the keys' float32 gradients. More leave the L2 cache, unless all queries walk their keys in one order."""
 
-HOPPER_FORWARD = Tiles(block_heads=16, block_keys=64, warps=4, stages=2)
+HOPPER_FORWARD = Tiles(block_heads=16, block_keys=32, warps=2, stages=2, programs=4)
 HOPPER_GRAD_Q = Tiles(block_heads=32, block_keys=32, warps=8, stages=3)
 HOPPER_GRAD_KV = Tiles(block_heads=32, block_keys=32, warps=8, stages=1)
 HOPPER_TARGET = Tiles(block_heads=128, block_keys=128, warps=8, stages=3)

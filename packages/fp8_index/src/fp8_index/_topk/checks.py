@@ -45,6 +45,5 @@ def check_score_and_select(tensors: Tensors, options: ScoreAndSelectOptions) -> 
 def check_workspace(workspace_bytes: int, row_bytes: int) -> None:
     if workspace_bytes < row_bytes:
         raise ValueError(
-            f"workspace_bytes must be at least {row_bytes}, for one row of max_k_seqlen scores and its partial "
-            f"results, got {workspace_bytes}"
+            f"workspace_bytes must be at least {row_bytes}, for one row of max_k_seqlen scores, got {workspace_bytes}"
         )

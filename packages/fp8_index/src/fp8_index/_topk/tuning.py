@@ -1,6 +1,6 @@
 """Tile tables of the top-k, which `benchmarks/tune_topk.py` sweeps."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from .._common.device import DeviceInfo
 from .._common.sizes import ceil_div
@@ -11,34 +11,9 @@ class Tiles(NamedTuple):
     """The scores that one program holds in registers. At least 32 per thread."""
     warps: int
     halvings: int
-    """A short chunk takes a tile of half the size, or half of that, this many times. Each adds compile time."""
+    """A short row takes a tile of half the size, or half of that, this many times. Each adds compile time."""
     guesses: int
     """The probes that a search may spend on guesses before it bisects."""
-    lookahead: int
-    """Prefetch the chunk of the program that starts this many per multiprocessor later. 0 for none. Hopper only."""
-
-
-TINY = Tiles(columns=1024, warps=1, halvings=0, guesses=10, lookahead=0)
-SMALL = Tiles(columns=4096, warps=4, halvings=0, guesses=10, lookahead=0)
-MEDIUM = Tiles(columns=8192, warps=4, halvings=1, guesses=10, lookahead=0)
-LARGE = Tiles(columns=16384, warps=8, halvings=1, guesses=10, lookahead=0)
-# Half of a multiprocessor's registers hold scores.
-LARGEST = Tiles(columns=32768, warps=16, halvings=2, guesses=10, lookahead=1)
-
-
-def select_first_round(device: DeviceInfo, rows: int, width: int, k: int) -> Tiles:
-    """The chunks of the first round, and of every other that needs more than one per row."""
-    if width <= LARGEST.columns:
-        return select_last_round(width)
-    # With multiprocessors to spare, smaller chunks finish sooner, as long as one more round ends it.
-    chunks = ceil_div(width, LARGE.columns)
-    spare = rows * chunks <= device.multiprocessors
-    return LARGE if spare and chunks * k <= LARGE.columns and 4 * k <= LARGE.columns else LARGEST
-
-
-def select_last_round(width: int) -> Tiles:
-    """A chunk that holds `width` scores if there is one, and otherwise the largest."""
-    return next((row for row in (TINY, SMALL, MEDIUM, LARGE) if width <= row.columns), LARGEST)
 
 
 class Filter(NamedTuple):
@@ -60,22 +35,37 @@ class Filter(NamedTuple):
     """The standard deviations by which the bound errs low. Too few candidates cost a search of the whole row."""
 
 
+Row: TypeAlias = Tiles | Filter | None
+"""`None` stands for the streamed kernel."""
+
+TINY = Tiles(columns=1024, warps=1, halvings=0, guesses=10)
+SMALL = Tiles(columns=4096, warps=4, halvings=0, guesses=10)
+MEDIUM = Tiles(columns=8192, warps=4, halvings=1, guesses=10)
+LARGE = Tiles(columns=16384, warps=8, halvings=1, guesses=10)
 MANY_ROWS = Filter(
     segments=1, block=2048, filter_warps=4, samples=2048, sample_run=4, capacity=4096, warps=4, resident=4
 )
 FEW_ROWS = Filter(segments=32, block=4096, filter_warps=8, samples=2048, sample_run=2, capacity=4096, warps=8)
-_MOST_CAPACITY = 8192
+_MOST_CAPACITY = 16384
 
 
-def select_filter(device: DeviceInfo, rows: int, width: int, k: int) -> Filter | None:
-    """`None` stands for rounds."""
-    if width <= LARGE.columns or 2 * k > _MOST_CAPACITY:
-        return None
+def select_row(device: DeviceInfo, rows: int, width: int, k: int) -> Row:
+    if width <= LARGE.columns:
+        return next(row for row in (TINY, SMALL, MEDIUM, LARGE) if width <= row.columns)
+    return _filter(device, rows, width, k) if 2 * k <= _MOST_CAPACITY else None
+
+
+def select_typical_filter(segments: int) -> Filter:
+    return FEW_ROWS if segments > 1 else MANY_ROWS
+
+
+def _filter(device: DeviceInfo, rows: int, width: int, k: int) -> Filter:
     segments = min(2 * device.multiprocessors // rows, ceil_div(width, FEW_ROWS.block), FEW_ROWS.segments)
-    row = FEW_ROWS._replace(segments=segments) if segments > 1 else MANY_ROWS
+    row = select_typical_filter(segments)._replace(segments=max(segments, 1))
     # A longer row needs more samples for as tight a bound, and then more room for a looser one.
-    block = row.block if segments > 1 else 8192
-    roomy = row._replace(block=block, samples=4096, capacity=_MOST_CAPACITY, warps=8, resident=1)
+    roomy = row._replace(block=row.block if segments > 1 else 8192, samples=4096, capacity=8192, warps=8, resident=1)
+    if 2 * k > roomy.capacity:
+        return roomy._replace(block=8192, filter_warps=16, capacity=_MOST_CAPACITY, warps=16)
     for choice in (row, row._replace(samples=4096), roomy):
         # On average, half of a segment's last step of 128 is empty.
         if max(2 * k, most_candidates(choice, width, k, 2) + 64 * segments) <= choice.capacity:

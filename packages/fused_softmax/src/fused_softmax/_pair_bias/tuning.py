@@ -19,7 +19,7 @@ class Pipeline(NamedTuple):
 
     step: int
     """The streamed tokens in one matmul: 32 or 64."""
-    stages: int = 6
+    stages: int = 4
     """At most."""
     registers: int = 104
     """For each thread of the math warpgroups: 104 or 112. The loader gets what is left."""
@@ -40,9 +40,9 @@ FEWEST_PIPELINED_LOGITS = 2**18
 SET_UP_JOBS = 0.3
 """The time that a Hopper program takes to start and end."""
 # Wider heads would spill.
-PIPELINED_ATTEND = {32: Pipeline(step=64), 64: Pipeline(step=32)}
+PIPELINED_ATTEND = {32: Pipeline(step=64, registers=112), 64: Pipeline(step=32, registers=112)}
 PIPELINED_BACKWARD = {32: Pipeline(step=32)}
-PIPELINED_GRAD_BIAS = {32: Pipeline(step=32, stages=8), 64: Pipeline(step=32, stages=8)}
+PIPELINED_GRAD_BIAS = {width: Pipeline(step=32, stages=8, registers=112) for width in (32, 64)}
 
 # They fit the 101,376 bytes of shared memory of a consumer card, with a float32 bias.
 SIXTEEN_BIT = {
@@ -50,6 +50,8 @@ SIXTEEN_BIT = {
     64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
     128: Tiles(block_queries=64, block_keys=32, warps=8, stages=2),
 }
+GRAD_Q = SIXTEEN_BIT | {64: Tiles(block_queries=64, block_keys=32, warps=4, stages=3)}
+GRAD_KV = SIXTEEN_BIT | {64: Tiles(block_queries=32, block_keys=64, warps=4, stages=3)}
 # A float32 operand is three bf16 ones, and larger tiles spill.
 FLOAT32 = {
     32: Tiles(block_queries=32, block_keys=32, warps=4, stages=2),
@@ -63,18 +65,19 @@ FEWEST_GRAD_BIAS_ROWS = 16
 
 
 def select_attend(problem: Problem) -> Row:
-    return _select(problem, PIPELINED_ATTEND)
+    return _select(problem, PIPELINED_ATTEND, SIXTEEN_BIT)
 
 
 def select_grad_q(problem: Problem) -> Row:
-    return _select(problem, PIPELINED_BACKWARD)
+    return _select(problem, PIPELINED_BACKWARD, GRAD_Q)
 
 
-select_grad_kv = select_grad_q  # A sweep replaces one at a time.
+def select_grad_kv(problem: Problem) -> Row:
+    return _select(problem, PIPELINED_BACKWARD, GRAD_KV)
 
 
 def select_grad_bias(problem: Problem) -> Row:
-    return _select(problem, PIPELINED_GRAD_BIAS)
+    return _select(problem, PIPELINED_GRAD_BIAS, SIXTEEN_BIT)
 
 
 def count_grad_bias_splits(row: Row, programs: int, rows: int, multiprocessors: int) -> int:
@@ -93,9 +96,8 @@ def count_row_splits(programs: int, jobs: int, multiprocessors: int) -> int:
     return min(range(1, min(jobs, multiprocessors) + 1), key=duration)
 
 
-def _select(problem: Problem, pipelined: dict[int, Pipeline]) -> Row:
-    return (problem.pipelined and pipelined.get(max(problem.width, 32))) or _portable(problem)
-
-
-def _portable(problem: Problem) -> Tiles:
-    return (FLOAT32 if problem.dtype == torch.float32 else SIXTEEN_BIT)[max(problem.width, 32)]
+def _select(problem: Problem, pipelined: dict[int, Pipeline], portable: dict[int, Tiles]) -> Row:
+    width = max(problem.width, 32)
+    if problem.pipelined and width in pipelined:
+        return pipelined[width]
+    return (FLOAT32 if problem.dtype == torch.float32 else portable)[width]

@@ -19,7 +19,6 @@ HEADS = gl.constexpr(64)
 HALF = gl.constexpr(256)
 """Of the values' features."""
 _LOADER_THREADS = gl.constexpr(128)
-_WEIGHT_STAGES = gl.constexpr(2)
 
 
 class Work(NamedTuple):
@@ -92,8 +91,9 @@ def make_keys(q: View, pool: View, READERS: gl.constexpr, CONFIG: gl.constexpr) 
 @gluon.jit
 def make_weights(q: View, STEP: gl.constexpr) -> Weights:
     LAYOUT: gl.constexpr = gl.NVMMASharedLayout(2 * STEP, 16)
-    tiles = gl.allocate_shared_memory(q.pointer.dtype.element_ty, [_WEIGHT_STAGES, HEADS, STEP], LAYOUT)
-    return Weights(make_ring(tiles, 1, 2), gl.allocate_shared_memory(gl.float32, [_WEIGHT_STAGES, HEADS], UNSWIZZLED))
+    STAGES: gl.constexpr = 64 // STEP  # All that is left of shared memory.
+    tiles = gl.allocate_shared_memory(q.pointer.dtype.element_ty, [STAGES, HEADS, STEP], LAYOUT)
+    return Weights(make_ring(tiles, 1, 2), gl.allocate_shared_memory(gl.float32, [STAGES, HEADS], UNSWIZZLED))
 
 
 @gluon.jit

@@ -58,11 +58,11 @@ def keep_first(words: tl.tensor, most: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_columns(words: tl.tensor, first_column: tl.tensor, slots: tl.tensor, stride: tl.tensor) -> None:
+def store_columns(words: tl.tensor, slots: tl.tensor, stride: tl.tensor) -> None:
     """List the set's columns in ascending order."""
     counts = count_bits(words)
     slots += (tl.cumsum(counts, 0) - counts).to(tl.int64) * stride
-    word_column = first_column + tl.arange(0, words.shape[0]) * 32
+    word_column = tl.arange(0, words.shape[0]) * 32
     for _ in tl.range(0, tl.max(counts), num_stages=1):
         rest = words & (words - 1)
         tl.store(slots, word_column + count_bits((words ^ rest) - 1), words != 0)

@@ -26,9 +26,16 @@ def step_starts(SIZE: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _sum_before(counts: tl.tensor, AXIS: tl.constexpr, SHAPE: tl.constexpr) -> tl.tensor:
-    """Triton 3.6 fails to compile a scan of a tensor that is narrower than its layout, hence the broadcast."""
-    return tl.cumsum(tl.broadcast_to(counts, SHAPE), AXIS) - counts
+def _sum_before(counts: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """Along an axis that lies within a thread. On such tensors, Triton 3.6 compiles `tl.cumsum` to wrong sums."""
+    place = tl.arange(0, counts.shape[AXIS])
+    for axis in tl.static_range(len(counts.shape)):
+        if axis != AXIS:
+            place = tl.expand_dims(place, axis)
+    before = tl.zeros_like(counts)
+    for earlier in tl.static_range(counts.shape[AXIS] - 1):
+        before = tl.where(place > earlier, before + tl.sum(tl.where(place == earlier, counts, 0), AXIS, True), before)
+    return before
 
 
 @triton.jit
@@ -45,10 +52,10 @@ def count_earlier(flags: tl.tensor, WARPS: tl.constexpr) -> tuple[tl.tensor, tl.
     packed = tl.sum(of_thread << byte, 1, keep_dims=True)
     of_step = tl.sum(packed, 3, keep_dims=True) >> byte & 255
     of_group = tl.sum(of_step, 1, keep_dims=True)
-    once = tl.reshape(tl.where(tl.arange(0, STEP // 32) == 0, packed, 0), (SHAPE[0], 1, WARPS, STEP))
-    earlier_threads = tl.reshape(tl.cumsum(once, 3), (SHAPE[0], 1, WARPS, 32, STEP // 32)) - packed
-    earlier = (earlier_threads >> byte & 255) + _sum_before(of_step, 1, SHAPE)
-    earlier += _sum_before(of_group, 0, SHAPE)
+    once = tl.reshape(tl.where(tl.arange(0, STEP // 32) == 0, packed, 0), (SHAPE[0] * WARPS, STEP))
+    earlier_threads = tl.reshape(tl.cumsum(once, 1), (SHAPE[0], 1, WARPS, 32, STEP // 32)) - packed
+    earlier = (earlier_threads >> byte & 255) + _sum_before(of_step, 1)
+    earlier += _sum_before(of_group, 0)
 
     # One exchange among the warps gives every thread the count up to each of them.
     last, warp = tl.arange(0, WARPS)[:, None, None, None, None], tl.arange(0, WARPS)[None, None, :, None, None]
@@ -58,7 +65,7 @@ def count_earlier(flags: tl.tensor, WARPS: tl.constexpr) -> tuple[tl.tensor, tl.
     for _ in tl.static_range(5):
         total = tl.sum(total, 0)
 
-    in_run = tl.cumsum(ones, 4) - ones
+    in_run = _sum_before(ones, 4)
     return tl.reshape(
         (earlier.to(tl.float32, bitcast=True) + in_run * unit).to(tl.uint32, bitcast=True), flags.shape
     ), total

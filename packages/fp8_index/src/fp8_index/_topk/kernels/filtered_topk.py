@@ -9,21 +9,12 @@ import triton
 import triton.language as tl
 
 from ..._common.attention.early_start import await_earlier_kernels
-from ..._score.kernels.schedule import load_count
 from .candidates import STEP, count_earlier, list_candidates, step_starts, store_passing
+from .rows import UNSPECIALIZED, finish_list, scored_length
 from .threshold import LOWEST_RANK, describe, find_threshold, value_of
 
 MOST_SEGMENTS = tl.constexpr(32)
-_SIZES = ["stride_row_runs", "lengths", "stride_length", "width", "k", "unscored", "segments", "room_steps"]
-
-
-@triton.jit
-def _scored_length(limits: tl.tuple, index: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """How many of a row's columns compete, and how many are taken unread."""
-    lengths, stride_length, width, unscored = limits
-    length = tl.minimum(load_count(lengths, stride_length, index, True), width)
-    taken_unread = tl.where(length <= unscored, length, 0)
-    return length - taken_unread, taken_unread
+_SIZES = [*UNSPECIALIZED, "segments", "room_steps"]
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -51,7 +42,7 @@ def filter_kernel(
     index, part = (tl.program_id(0) // segments).to(tl.int64), tl.program_id(0) % segments
     segment = candidates + (index * (segments * room_steps + tl.cdiv(k, STEP)) + part * room_steps) * STEP
     await_earlier_kernels()
-    length, _ = _scored_length((lengths, stride_length, width, unscored), index)
+    length, _ = scored_length((lengths, stride_length, width, unscored), index)
     row = (scores + index * stride_row_runs * RUN, stride_column, length)
     blocks = tl.cdiv(length, segments * BLOCK)
     start = part * blocks * BLOCK
@@ -163,7 +154,7 @@ def select_kernel(
     await_earlier_kernels()
     for number in tl.range(tl.program_id(0), rows, tl.num_programs(0), num_stages=1, disable_licm=True):
         index = tl.cast(number, tl.int64)
-        length, taken_unread = _scored_length((lengths, stride_length, width, unscored), index)
+        length, taken_unread = scored_length((lengths, stride_length, width, unscored), index)
         row = (scores + index * stride_row_runs * RUN, stride_column, length)
         if tallies is None:
             end, room = tl.where(length > CAPACITY, length, 0), room_steps * STEP
@@ -176,6 +167,4 @@ def select_kernel(
             tally = tl.load(tallies + index * segments + part, part < segments, 0)
         slots = winners + index * stride_winner_row
         listed = _select(row, k, (candidates, segments, room_steps), tally, slots, stride_slot, CAPACITY, WARPS)
-        for first in tl.range(listed, k, 32 * WARPS, num_stages=1):
-            slot = first + tl.arange(0, 32 * WARPS)
-            tl.store(slots + slot.to(tl.int64) * stride_slot, tl.where(slot < taken_unread, slot, -1), slot < k)
+        finish_list(slots, stride_slot, listed, taken_unread, k, 32 * WARPS)

@@ -1,4 +1,4 @@
-"""What `topk.py` computes, for a k so large that rounds would hardly shorten a row.
+"""What `topk.py` computes, for a long row that cannot be filtered: k is too large, or there is no scratch memory.
 
 One program owns a row, and reads it again for each step of a bisection.
 """
@@ -6,7 +6,7 @@ One program owns a row, and reads it again for each step of a bisection.
 import triton
 import triton.language as tl
 
-from ..._score.kernels.schedule import load_count
+from .rows import UNSPECIALIZED, finish_list, scored_length
 from .threshold import HIGHEST_RANK, LOWEST_RANK, middle, value_of
 
 
@@ -16,26 +16,25 @@ def _load(row: tl.tuple, column: tl.tensor) -> tl.tensor:
     return tl.load(scores + column.to(tl.int64) * stride, column < length, float("-inf")).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["stride_row", "lengths", "stride_length", "width", "stride_winner_row", "k", "unscored"])
+@triton.jit(do_not_specialize=[*UNSPECIALIZED, "stride_winner_row"])
 def streamed_topk_kernel(
     scores: tl.tensor,
-    stride_row: tl.tensor,
+    stride_row_runs: tl.tensor,
     stride_column: tl.tensor,
     lengths: tl.tensor,
     stride_length: tl.tensor,
     width: tl.tensor,
+    k: tl.tensor,
+    unscored: tl.tensor,
     winners: tl.tensor,
     stride_winner_row: tl.tensor,
     stride_slot: tl.tensor,
-    k: tl.tensor,
-    unscored: tl.tensor,
     BLOCK: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     index = tl.program_id(0).to(tl.int64)
-    length = tl.minimum(load_count(lengths, stride_length, index, True), width)
-    taken_unread = tl.where(length <= unscored, length, 0)
-    length -= taken_unread
-    row = (scores + index * stride_row, stride_column, length)
+    length, taken_unread = scored_length((lengths, stride_length, width, unscored), index)
+    row = (scores + index * stride_row_runs * RUN, stride_column, length)
     winners += index * stride_winner_row
     lane = tl.arange(0, BLOCK)
 
@@ -59,6 +58,4 @@ def streamed_topk_kernel(
         tl.store(winners + (listed + tl.cumsum(wins, 0) - 1).to(tl.int64) * stride_slot, first + lane, wins != 0)
         ties_left -= tl.sum(tied)
         listed += tl.sum(wins)
-    for first in range(listed, k, BLOCK):
-        slot = first + lane
-        tl.store(winners + slot.to(tl.int64) * stride_slot, tl.where(slot < taken_unread, slot, -1), slot < k)
+    finish_list(winners, stride_slot, listed, taken_unread, k, BLOCK)
