@@ -12,9 +12,9 @@ from kernel_shared import gpu_ms, sweep
 from kernel_shared.measure import Case
 
 TRAINING = PREFILL[1]._replace(queries=1056)
-FEW_HEADS = [tuning.PIPELINED, Tiles(16, 32, 2, 2), Tiles(16, 64, 4, 3), Tiles(16, 128, 8, 2)]
+FEW_HEADS = [tuning.PIPELINED, Tiles(16, 64, 4, 2), Tiles(16, 64, 4, 3), Tiles(16, 128, 8, 2)]
 CANDIDATES: list[tuple[Any, str, Any, Any, list[Any]]] = [
-    (tuning, "forward", forward, PREFILL[1], [Pipeline(144), Pipeline(144, stages=3, in_registers=True)]),
+    (tuning, "forward", forward, PREFILL[1], [Pipeline(144), Pipeline(144, 64, 2)]),
     (tuning, "forward", forward, PREFILL[3], FEW_HEADS),
     (tuning, "forward", forward, DECODING[4], [tuning.HOPPER_FORWARD]),
     (tuning, "forward", forward, DECODING[5], [tuning.HOPPER_FORWARD]),

@@ -30,13 +30,12 @@ class Pipeline(NamedTuple):
     """For each thread. The loader gets what the three other warpgroups leave."""
     block_keys: int = 32
     stages: int = 4
-    in_registers: bool = False
-    """Forward: whether 256 of the queries' features move to registers, which spares shared memory's bandwidth."""
     block_heads: int = 64
     programs: int = 1
 
 
-PIPELINED = Pipeline(scorer_registers=144, in_registers=True)
+# A matmul on 32 keys runs at half the rate, but FP8 needs the loader's registers and more stages.
+PIPELINED = Pipeline(scorer_registers=128, block_keys=64, stages=2)
 PIPELINED_FP8 = Pipeline(scorer_registers=80)
 PIPELINED_GRAD_Q = Pipeline(scorer_registers=136, stages=2)
 PIPELINED_GRAD_KV = Pipeline(scorer_registers=168, block_keys=64, stages=1)

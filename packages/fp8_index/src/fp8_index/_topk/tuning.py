@@ -45,7 +45,7 @@ LARGE = Tiles(columns=16384, warps=8, halvings=1, guesses=10)
 MANY_ROWS = Filter(
     segments=1, block=2048, filter_warps=4, samples=2048, sample_run=4, capacity=4096, warps=4, resident=4
 )
-FEW_ROWS = Filter(segments=32, block=4096, filter_warps=8, samples=2048, sample_run=2, capacity=4096, warps=8)
+FEW_ROWS = Filter(segments=32, block=2048, filter_warps=4, samples=2048, sample_run=2, capacity=4096, warps=8)
 _MOST_CAPACITY = 16384
 
 
@@ -60,13 +60,14 @@ def select_typical_filter(segments: int) -> Filter:
 
 
 def _filter(device: DeviceInfo, rows: int, width: int, k: int) -> Filter:
-    segments = min(2 * device.multiprocessors // rows, ceil_div(width, FEW_ROWS.block), FEW_ROWS.segments)
+    segments = min(2 * device.multiprocessors // rows, ceil_div(width, 2 * FEW_ROWS.block), FEW_ROWS.segments)
     row = select_typical_filter(segments)._replace(segments=max(segments, 1))
     # A longer row needs more samples for as tight a bound, and then more room for a looser one.
-    roomy = row._replace(block=row.block if segments > 1 else 8192, samples=4096, capacity=8192, warps=8, resident=1)
+    tight = row._replace(block=4096, filter_warps=8, samples=4096) if segments > 1 else row._replace(samples=4096)
+    roomy = tight._replace(block=4096 if segments > 1 else 8192, capacity=8192, warps=8, resident=1)
     if 2 * k > roomy.capacity:
         return roomy._replace(block=8192, filter_warps=16, capacity=_MOST_CAPACITY, warps=16)
-    for choice in (row, row._replace(samples=4096), roomy):
+    for choice in (row, tight, roomy):
         # On average, half of a segment's last step of 128 is empty.
         if max(2 * k, most_candidates(choice, width, k, 2) + 64 * segments) <= choice.capacity:
             return choice

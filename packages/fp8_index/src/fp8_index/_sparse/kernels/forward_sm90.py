@@ -8,7 +8,7 @@ from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LOG2_E
 from ..._common.attention.softmax import NO_LOGIT, advance_softmax, finish_rows, start_from_sinks
 from ..._common.attention.splits import Partials, store_statistics
-from ..._common.rings import buffer, publish, release, wait_full
+from ..._common.rings import publish, release, wait_full
 from .loader_sm90 import load_jobs
 from .operands import UNSPECIALIZED, Table, View, in_pool, load_indices
 from .products_sm90 import ADDER_REGISTERS, add_keys, end_job, put_weights, result_layout, start_products
@@ -50,13 +50,9 @@ def _score(
         if sinks is not None:
             row_max, row_sum = start_from_sinks(sinks, gl.minimum(heads, CONFIG.heads - 1), job.split)
         wait_full(queries.ring, job_count)
-        if CONFIG.in_registers:
-            held = (buffer(queries.ring, job_count).load(gl.DotOperandLayout(0, LAYOUT, 2)),)
         for tile in range(job.tiles):
             columns = (job.first_tile + tile) * STEP + gl.arange(0, STEP, gl.SliceLayout(0, LAYOUT))
             slots, left = load_indices(work.indices, job.query, columns, work.picks), resident_parts(queries, count)
-            if CONFIG.in_registers:
-                left = held + left[1:]
             wait_full(keys.ring, count)
             pending = start_products(left, parts_of(keys, count))
             logits = warpgroup_mma_wait(0, deps=[pending]) * (scale * LOG2_E)

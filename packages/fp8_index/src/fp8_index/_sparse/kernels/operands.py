@@ -32,7 +32,6 @@ class Config(NamedTuple):
     precision: str = "ieee"
     # The fields of a `Pipeline`, for the Hopper kernel.
     stages: int = 0
-    in_registers: bool = False
     scorer_registers: int = 0
 
 

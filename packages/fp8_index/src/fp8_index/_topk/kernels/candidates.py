@@ -27,7 +27,7 @@ def step_starts(SIZE: tl.constexpr, WARPS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _sum_before(counts: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """Along an axis that lies within a thread. On such tensors, Triton 3.6 compiles `tl.cumsum` to wrong sums."""
+    """Along an axis within a thread. Triton 3.6 cannot compile a scan of a tensor that is narrower than its layout."""
     place = tl.arange(0, counts.shape[AXIS])
     for axis in tl.static_range(len(counts.shape)):
         if axis != AXIS:
@@ -39,13 +39,17 @@ def _sum_before(counts: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _as_integer(count: tl.tensor) -> tl.tensor:
+    """Above 2^23, floats are one apart. Subnormals would save the subtraction, but ptxas 12.8 miscompiles them here."""
+    return (count + 2.0**23).to(tl.int32, bitcast=True) - 0x4B000000
+
+
+@triton.jit
 def count_earlier(flags: tl.tensor, WARPS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """How many flags are set before each in column order, and in all."""
     SHAPE: tl.constexpr = (flags.shape[0] // (4 * WARPS), 4, WARPS, 32, STEP // 32)
-    # A thread counts in floats, which relieves the integer units. A subnormal's bits are its multiple of `unit`.
-    unit = tl.full((), 1, tl.int32).to(tl.float32, bitcast=True)
-    ones = tl.where(tl.reshape(flags, SHAPE), 1.0, 0.0)
-    of_thread = (tl.sum(ones, 4, keep_dims=True) * unit).to(tl.int32, bitcast=True)
+    ones = tl.where(tl.reshape(flags, SHAPE), 1.0, 0.0)  # A thread counts in floats, which relieves the integer units.
+    of_thread = _as_integer(tl.sum(ones, 4, keep_dims=True))
 
     # A step's count fits a byte, so one scan across a warp serves a group of four steps.
     byte = 8 * tl.arange(0, 4)[None, :, None, None, None]
@@ -65,10 +69,7 @@ def count_earlier(flags: tl.tensor, WARPS: tl.constexpr) -> tuple[tl.tensor, tl.
     for _ in tl.static_range(5):
         total = tl.sum(total, 0)
 
-    in_run = _sum_before(ones, 4)
-    return tl.reshape(
-        (earlier.to(tl.float32, bitcast=True) + in_run * unit).to(tl.uint32, bitcast=True), flags.shape
-    ), total
+    return tl.reshape((earlier + _as_integer(_sum_before(ones, 4))).to(tl.uint32), flags.shape), total
 
 
 @triton.jit
