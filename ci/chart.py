@@ -4,13 +4,16 @@ import json
 import math
 from collections.abc import Iterator
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from kernel_shared.summary import EAGER_LOOP, GPU_TIME, ratios
 
 from .layout import PACKAGES, ROOT
 
 CHART = ROOT / "docs" / "speed.svg"
 _GPU_FILE = "nvidia-h100-80gb-hbm3.json"
-_FOLDERS = ("", "topk", "eager", "training")
+_FOLDERS = ("", "options", "topk", "sparse", "pair_bias", "eager", "training", "flux")
+_NOT_PEERS = ("ours", "copy", "deterministic")
 _TICKS = (0.25, 0.5, 1, 2, 4, 8, 16, 32)
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 860, 330, 835, 64, 19
 _FONT = 'font-family="sans-serif" font-size="12"'
@@ -22,13 +25,21 @@ class Dot(NamedTuple):
     speed_up: float
 
 
+def _times(package: str, folder: str) -> dict[str, Any]:
+    file = ROOT / "packages" / package / "benchmarks" / "results" / folder / _GPU_FILE
+    return json.loads(file.read_text())["times"] if file.exists() else {}
+
+
 def _peers(package: str) -> dict[str, list[Dot]]:
     peers: dict[str, list[Dot]] = {}
+    for timer in (GPU_TIME, EAGER_LOOP):
+        if shapes := ratios(_times(package, "shapes"), timer):
+            dots = [Dot(f"{name}, {timer}", ratio.speed_up) for name, ratio in shapes.items()]
+            peers[f"Everyday shapes, {timer}"] = dots
     for folder in _FOLDERS:
-        file = ROOT / "packages" / package / "benchmarks" / "results" / folder / _GPU_FILE
-        for workload, times in json.loads(file.read_text())["times"].items() if file.exists() else ():
+        for workload, times in _times(package, folder).items():
             for peer, time in times.items():
-                if time and not peer.startswith(("ours", "copy")) and "MiB" not in workload:
+                if time and not peer.startswith(_NOT_PEERS) and "MiB" not in workload:
                     peers.setdefault(peer, []).append(Dot(workload, time / times["ours"]))
     return peers
 

@@ -15,6 +15,7 @@ from .chart import CHART, expected_chart
 from .layout import ROOT
 
 PAGE = ROOT / "docs" / "performance.md"
+_MORE_IS_BETTER = ("/s", "most residues")
 _BLOCK = re.compile(r"(<!-- (results|ratios|summary): (\S+) ?(.*?) -->\n)(?s:.*?)(<!-- end -->)")
 
 
@@ -24,7 +25,7 @@ def _cell(workload: str, times: dict[str, float | None], contender: str) -> str:
         return "not run" if contender in times else ""
     if contender == OURS or not ours:
         return f"{time:g}"
-    return f"{time:g} ({ours / time if workload.endswith('/s') else time / ours:.2f}x)"
+    return f"{time:g} ({ours / time if workload.endswith(_MORE_IS_BETTER) else time / ours:.2f}x)"
 
 
 def _results(gpu: str, rows: Times) -> list[list[str]]:

@@ -35,6 +35,15 @@ def test_the_chart_reads_eager_loops_and_training_steps(monkeypatch, tmp_path):
     assert chart._peers("rotary") == {"peer": [chart.Dot("eager", 2.0), chart.Dot("training", 2.0)]}
 
 
+def test_the_chart_shows_the_everyday_shapes():
+    peers = chart._peers("padded_attn")
+    assert [len(peers[f"Everyday shapes, {timer}"]) for timer in ("GPU time", "eager loop")] == [48, 48]
+
+
+def test_a_longer_chain_is_a_gain():
+    assert report._cell("training, most residues", {"ours": 2000, "peer": 1000}, "peer") == "1000 (2.00x)"
+
+
 def test_every_result_has_a_table():
     folders = {
         file.parent.relative_to(ROOT).as_posix()
