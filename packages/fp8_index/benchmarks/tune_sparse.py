@@ -6,6 +6,7 @@ from typing import Any
 from sparse_workloads import DECODING, PREFILL, forward, forward_and_backward, target_and_loss
 
 from fp8_index._loss import tuning as loss_tuning
+from fp8_index._loss.tuning import Tiles as LossTiles
 from fp8_index._sparse import tuning
 from fp8_index._sparse.tuning import Pipeline, Tiles
 from kernel_shared import gpu_ms, sweep
@@ -27,8 +28,8 @@ CANDIDATES: list[tuple[Any, str, Any, Any, list[Any]]] = [
         [tuning.HOPPER_GRAD_KV],
     ),
     (tuning, "target", target_and_loss, TRAINING, [Tiles(128, 256, 8, 3), Tiles(128, 128, 4, 4)]),
-    (loss_tuning, "loss", target_and_loss, TRAINING, [Tiles(128, 128, 4, 3), Tiles(128, 64, 4, 2)]),
-    (loss_tuning, "loss_gradients", target_and_loss, TRAINING, [Tiles(128, 64, 8, 2), Tiles(128, 32, 4, 3)]),
+    (loss_tuning, "loss", target_and_loss, TRAINING, [LossTiles(128, 4, 3), LossTiles(64, 4, 2)]),
+    (loss_tuning, "loss_gradients", target_and_loss, TRAINING, [LossTiles(64, 8, 2), LossTiles(32, 4, 3)]),
 ]
 
 

@@ -145,6 +145,13 @@ def test_repeatable_sums_keep_their_accuracy_at_any_size(make_inputs, size):
     assert_close(actual[2], expected[2])
 
 
+def test_a_hopper_row_is_refused_for_other_sizes(device, monkeypatch):
+    q, indices = torch.randn(3, 2, 48, device=device).half(), torch.zeros(3, 4, dtype=torch.int32, device=device)
+    monkeypatch.setattr(tuning, "select_forward", lambda _: tuning.PIPELINED)
+    with pytest.raises(ValueError, match="the Hopper kernels cannot run this call"):
+        sparse_attention(q, q[0], indices, 0.2, value_size=32, backend="triton")
+
+
 def test_sorting_the_keys_changes_no_gradient(device, monkeypatch):
     q, (kv, indices) = torch.randn(3, 2, 48, device=device).half(), selection(torch.randn(40, 48, device=device), 3, 37)
     given = indices.clone()

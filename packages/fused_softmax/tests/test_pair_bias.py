@@ -115,6 +115,13 @@ def test_wider_heads_take_two_of_the_hopper_kernels(make_inputs, device, monkeyp
     assert [name for name in launched if name.endswith("_sm90")] == ["attend_kernel_sm90", "grad_bias_kernel_sm90"]
 
 
+def test_a_hopper_row_is_refused_on_another_gpu(make_inputs, monkeypatch):
+    testing.pretend_device(DeviceInfo("nvidia", (8, 0), 0, 2), monkeypatch)
+    monkeypatch.setattr(tuning, "select_attend", lambda _: tuning.PIPELINED_ATTEND[32])
+    with pytest.raises(ValueError, match="the Hopper kernels do not take this call"):
+        pair_bias_attention(*make_inputs(), backend="triton")
+
+
 def test_nan_in_a_real_pair_reaches_only_its_own_query(make_inputs, kernels):
     inputs = make_inputs((2,), 1, 9, 11)
     inputs[3][..., 4, 7] = math.nan

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
-from .._sparse.launch import as_table, as_view, padded_width, warps_and_stages
+from .._sparse.launch import as_table, as_view, padded_width
 from .._sparse.launch_key_sums import sum_over_keys
-from .._sparse.tuning import Tiles
 from . import tuning
 from .kernels.loss import loss_kernel
 from .kernels.loss_gradients import loss_gradients_kernel
@@ -33,11 +32,14 @@ def backward(recorder: Recorder, *arguments: Any) -> None:
     sum_over_keys(recorder, launch, grad_k, terms=inputs[3].numel())
 
 
-def _launcher(recorder: Recorder, kernel: Any, row: Tiles, inputs: list[Tensor], *others: Tensor) -> partial[None]:
+def _launcher(
+    recorder: Recorder, kernel: Any, row: tuning.Tiles, inputs: list[Tensor], *others: Tensor
+) -> partial[None]:
     q, k, weights, indices, target = inputs
     check_interpreter("indexer_loss", q.dtype)
     queries, heads, size = q.shape
     config = Config(heads, padded_width(heads), row.block_keys, size, padded_width(size))
     operands = as_view(q), as_view(k[None]), *map(as_table, (weights, indices, target))
     sizes = k.shape[0], indices.shape[1]
-    return partial(recorder.launch, kernel, queries, *operands, *others, *sizes, config, **warps_and_stages(row))
+    options = {"num_warps": row.warps, "num_stages": row.stages}
+    return partial(recorder.launch, kernel, queries, *operands, *others, *sizes, config, **options)

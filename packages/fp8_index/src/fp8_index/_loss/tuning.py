@@ -1,9 +1,16 @@
 """Tiles for the indexer's loss. `benchmarks/tune_sparse.py` times candidates. They fit a consumer card."""
 
-from .._sparse.tuning import Tiles
+from typing import NamedTuple
 
-LOSS = Tiles(block_heads=128, block_keys=64, warps=4, stages=3)
-LOSS_GRADIENTS = Tiles(block_heads=128, block_keys=64, warps=4, stages=2)
+
+class Tiles(NamedTuple):
+    block_keys: int
+    warps: int
+    stages: int
+
+
+LOSS = Tiles(block_keys=64, warps=4, stages=3)
+LOSS_GRADIENTS = Tiles(block_keys=64, warps=4, stages=2)
 
 
 def select_loss() -> Tiles:

@@ -117,7 +117,7 @@ def target(
         target_kernel,
         q.shape[0] * ceil_div(indices.shape[1], row.block_keys),
         *(*call.operands, recorder.contiguous(lse), result, *call.sizes, float(options.scale), call.tiled(row)[0]),
-        **warps_and_stages(row),
+        **_warps_and_stages(row),
     )
 
 
@@ -125,7 +125,7 @@ def padded_width(size: int) -> int:
     return max(next_power_of_two(size), 16)
 
 
-def warps_and_stages(row: tuning.Tiles) -> dict[str, int]:
+def _warps_and_stages(row: tuning.Tiles) -> dict[str, int]:
     return {"num_warps": row.warps, "num_stages": row.stages}
 
 
@@ -142,11 +142,13 @@ def _launcher(
     splits: int = 1,
 ) -> Callable[..., None]:
     """It takes the kernel's arguments after its configuration. Gluon is imported only if it is used."""
+    if isinstance(row, tuning.Pipeline) and not call.problem.can_pipeline:  # Gluon could abort the process.
+        raise ValueError(f"{row} was selected, but the Hopper kernels cannot run this call")
     config, blocks = call.tiled(row)
     jobs, suffix = blocks * splits, "_sm90" if isinstance(row, tuning.Pipeline) else ""
     kernel = pkgutil.resolve_name(f"{__package__}.kernels.{name}{suffix}:{name}_kernel{suffix}")
     if isinstance(row, tuning.Tiles):
-        return partial(launch, kernel, jobs, *arguments, config, **warps_and_stages(row))
+        return partial(launch, kernel, jobs, *arguments, config, **_warps_and_stages(row))
     programs = min(jobs, call.problem.device.multiprocessors)
     return partial(launch, kernel, programs, *arguments, jobs, config, num_warps=4, maxnreg=_FIRST_REGISTERS)
 

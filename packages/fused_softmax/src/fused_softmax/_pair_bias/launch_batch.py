@@ -126,6 +126,8 @@ class Batch:
         (batch, rows, heads, queries, _), keys = self._inputs.q.shape, self._inputs.k.shape[3]
         views, config = self._views_and_config(*self._inputs[:3], *tiled)
         if isinstance(row, tuning.Pipeline):
+            if not self._problem.pipelined:  # Compiling Gluon for another GPU would abort the process.
+                raise ValueError(f"{row} was selected, but the Hopper kernels do not take this call")
             tile_bytes, bias_bytes = 8 * _TILE * config.width, PADDING * _TILE * bias.itemsize
             if kernel is _GRAD_BIAS:
                 stages = (_RING_BYTES - 2 * bias_bytes) // tile_bytes
