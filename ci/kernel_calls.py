@@ -102,7 +102,7 @@ def _fp8_index(package: Any, every_row: bool) -> None:
     package.write_cache(torch.empty(2, size), cache, scales, lengths)
     _preparation(package, cache, scales, lengths)
     package.fp8_index_topk(q, torch.empty(q.shape[:2]), cache, scales, lengths, lengths[:1], table, 64, as_slots=True)
-    selections = [(2, width, 64) for width in (1024, 4096, 8192, 16384, 32768)] + [(999, 20000, 64)]
+    selections = [(2, width, 64) for width in (1024, 4096, 8192, 16384, 32768)] + [(999, 20000, 64), (2, 32768, 9000)]
     selections += [(2, 1 << 17, k) for k in (2048, 8192, 16384)]
     for rows, width, k in selections if every_row else [(2, 4096, 64), (2, 32768, 64)]:
         package.topk(torch.empty(rows, width), k)

@@ -9,6 +9,7 @@ import torch
 from fp8_index import fp8_index, fp8_index_topk, reference
 from fp8_index._topk import launch, launch_filter, tuning
 from kernel_shared import testing
+from kernel_shared.compile_only import GPUS
 from kernel_shared.testing import assert_same_bits
 
 DEEPSEEK = {"heads": 64, "size": 128, "page_size": 64}
@@ -123,6 +124,11 @@ def test_windows_through_a_filter(make_batch, monkeypatch, launched, segments, w
     assert launched.count("select_kernel") == windows
     assert sum(x.nbytes for x in prepared[0].buffers[len(batch) + 3 :]) <= workspace_bytes + 4 * 7
     assert_same_bits(result, in_two_steps(batch, 8))
+
+
+def test_a_small_workspace_takes_the_filter_with_the_least_scratch_memory():
+    row, rows = launch._fit_workspace(GPUS["sm90"], 64, 131072, 2048, 3 << 19)
+    assert (row.segments, rows) == (1, 2)
 
 
 def test_skipped_rows_get_no_scores(make_batch, monkeypatch):

@@ -180,8 +180,9 @@ def test_every_tile_row_at_every_size(device, name):
     tiles = TILE_ROWS[name]
     sizes = [tiles.columns >> halving for halving in range(tiles.halvings + 1)]
     lengths = torch.tensor([*sizes, *[size // 2 + 1 for size in sizes]], dtype=torch.int32, device=device)
-    assert tuning.select_row(device_info(device), len(lengths), tiles.columns, 64) is tiles
-    assert_exact(torch.randn(len(lengths), tiles.columns, device=device).mul(100).round(), 64, lengths)
+    k = 9000 if tiles is tuning.LARGEST else 64
+    assert tuning.select_row(device_info(device), len(lengths), tiles.columns, k) is tiles
+    assert_exact(torch.randn(len(lengths), tiles.columns, device=device).mul(100).round(), k, lengths)
 
 
 def test_bisection_alone_is_exact(device, monkeypatch):

@@ -67,7 +67,7 @@ def fp8_index_topk(
     Args:
         workspace_bytes: The most memory to hold in scores, the top-k's partial results included. Rows are scored and
             selected in as many windows as that takes. It must fit one row of `max_k_seqlen` scores, so a tight
-            `max_k_seqlen` means fewer windows. With room for fewer than about eight rows, long ones are selected slowly.
+            `max_k_seqlen` means fewer windows. With room for only one or two, long rows are selected slowly.
         skip_short_rows: Whether a row that sees at most k keys takes them all without being scored. That saves its
             time. It changes the result only where such a row would score NaN or `-inf`, as with a bad page id.
         as_slots: Whether to give each key as its row of the pool, `page * P + place`, which is what `sparse_attention`

@@ -26,6 +26,7 @@ from .ops import Options, TargetOptions
 _FIRST_REGISTERS = 128
 """What each of a Hopper kernel's 512 threads has until its warpgroups share them out."""
 _COMBINED_ELEMENTS = 4096
+_SORTED_ROWS = 4096
 
 
 class _Call(NamedTuple):
@@ -85,7 +86,7 @@ def backward(recorder: Recorder, q: Tensor, kv: Tensor, sinks: Tensor | None, in
         return
     # The gradient of `out.sum()` has strides of 0, and a saved-tensor hook may change a layout.
     grads, lse = as_view(recorder.contiguous(grad_out)), recorder.contiguous(lse)
-    if 4 * grad_kv.numel() > tuning.MOST_UNSORTED_BYTES:
+    if 4 * grad_kv.numel() > tuning.MOST_UNSORTED_BYTES and indices.numel() > grad_kv.shape[:-1].numel():
         given, indices = indices, recorder.empty(indices.shape, indices.dtype)
         recorder.run(_sort, indices, given)
     call = _describe(recorder, "sparse_attention", q, kv, indices, options.value_size, grads)
@@ -154,7 +155,9 @@ def _launcher(
 
 
 def _sort(result: Tensor, indices: Tensor) -> None:
-    result.copy_(indices.sort(1).values)
+    """A few rows at a time, since `sort` also makes a permutation in int64."""
+    for target, source in zip(result.split(_SORTED_ROWS), indices.split(_SORTED_ROWS), strict=True):
+        target.copy_(source.sort(1).values)
 
 
 def _add_up(result: Tensor, parts: Tensor) -> None:

@@ -57,7 +57,7 @@ TARGET = Tiles(block_heads=64, block_keys=128, warps=4, stages=3)
 def select_forward(problem: Problem) -> Tiles | Pipeline:
     if problem.can_pipeline and (problem.fp8 or problem.heads > HOPPER_FORWARD.block_heads):
         return PIPELINED_FP8 if problem.fp8 else PIPELINED
-    return HOPPER_FORWARD if problem.device.is_hopper else FORWARD
+    return HOPPER_FORWARD if problem.can_pipeline else FORWARD  # On an unaligned pool the first would spill.
 
 
 def select_grad_q(problem: Problem) -> Tiles | Pipeline:

@@ -1,5 +1,6 @@
 """Chooses the top-k's kernel, and cuts the scoring that feeds it into windows."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.device import DeviceInfo
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
 from .._common.sizes import ceil_div, round_up
@@ -43,13 +45,8 @@ def score_and_select(recorder: Recorder, *arguments: Any) -> None:
     if out.numel() == 0:
         return
     (rows, k), width, padded_width = out.shape, options.width, round_up(options.width, _RUN)
-    row_bytes = 4 * padded_width
-    checks.check_workspace(options.workspace_bytes, row_bytes)
-    most_rows = min(options.workspace_bytes // row_bytes, rows) if row_bytes else rows
-    row = tuning.select_row(recorder.device, most_rows, width, k)
-    if isinstance(row, tuning.Filter):
-        beside_scratch = launch_filter.count_rows(recorder.device, row, width, k, row_bytes, options.workspace_bytes)
-        row, most_rows = (row, beside_scratch) if beside_scratch else (None, most_rows)
+    checks.check_workspace(options.workspace_bytes, 4 * padded_width)
+    row, most_rows = _fit_workspace(recorder.device, rows, width, k, options.workspace_bytes)
     # Windows of equal size, so that the last is not too small to fill the GPU.
     window = ceil_div(rows, ceil_div(rows, most_rows))
 
@@ -78,6 +75,19 @@ def to_slots(recorder: Recorder, keys: Tensor, cu_seqlen_q: Tensor, table: Tenso
         num_warps=4,
         enable_fp_fusion=False,
     )
+
+
+def _fit_workspace(device: DeviceInfo, rows: int, width: int, k: int, workspace_bytes: int) -> tuple[tuning.Row, int]:
+    """How to select, and how many rows of scores then fit."""
+    row_bytes = 4 * round_up(width, _RUN)
+    rows = min(workspace_bytes // row_bytes, rows) if row_bytes else rows
+    for typical_rows in (rows, sys.maxsize):  # The filter for many rows needs the least scratch memory.
+        row = tuning.select_row(device, typical_rows, width, k)
+        if not isinstance(row, tuning.Filter):
+            return row, rows
+        if beside_scratch := launch_filter.count_rows(device, row, width, k, row_bytes, workspace_bytes):
+            return row, beside_scratch
+    return None, rows
 
 
 def _launcher(recorder: Recorder, row: tuning.Row, rows: int, width: int, k: int) -> Callable[..., None]:

@@ -42,6 +42,7 @@ TINY = Tiles(columns=1024, warps=1, halvings=0, guesses=10)
 SMALL = Tiles(columns=4096, warps=4, halvings=0, guesses=10)
 MEDIUM = Tiles(columns=8192, warps=4, halvings=1, guesses=10)
 LARGE = Tiles(columns=16384, warps=8, halvings=1, guesses=10)
+LARGEST = Tiles(columns=32768, warps=16, halvings=0, guesses=10)
 MANY_ROWS = Filter(
     segments=1, block=2048, filter_warps=4, samples=2048, sample_run=4, capacity=4096, warps=4, resident=4
 )
@@ -52,10 +53,13 @@ _MOST_CAPACITY = 16384
 def select_row(device: DeviceInfo, rows: int, width: int, k: int) -> Row:
     if width <= LARGE.columns:
         return next(row for row in (TINY, SMALL, MEDIUM, LARGE) if width <= row.columns)
-    return _filter(device, rows, width, k) if 2 * k <= _MOST_CAPACITY else None
+    if 2 * k <= _MOST_CAPACITY:
+        return _filter(device, rows, width, k)
+    return LARGEST if width <= LARGEST.columns else None
 
 
 def select_typical_filter(segments: int) -> Filter:
+    """The row that `_filter` adapts."""
     return FEW_ROWS if segments > 1 else MANY_ROWS
 
 

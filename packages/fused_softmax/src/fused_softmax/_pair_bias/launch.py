@@ -40,7 +40,7 @@ def backward(recorder: Recorder, *arguments: Any) -> None:
             recorder.run(Tensor.zero_, gradient)
         return
     # The gradient of `out.sum()` has strides of 0, and a saved-tensor hook may change the statistics' layout.
-    grad_out = grad_out if grad_out.stride(-1) == 1 else recorder.contiguous(grad_out)
+    grad_out = grad_out if grad_out.stride(-1) == 1 and all(grad_out.stride()) else recorder.contiguous(grad_out)
     others = recorder.contiguous(statistics), grad_bias, grad_out, out, grad_q, grad_k, grad_v
     inputs, (statistics, grad_bias, *tiled) = _arrange(inputs, *others)
     problem = _problem(recorder, inputs, tiled)
