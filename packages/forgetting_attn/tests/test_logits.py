@@ -38,7 +38,7 @@ def test_an_attention_sink(device, make_inputs, check, monkeypatch, kernels, sin
     q, k, v, g = make_inputs(keys=keys, heads=(1, 1), dtype=torch.bfloat16, queries=keys - 256, gates=(-0.001, 0))
     q[..., 0], k[..., 0], k[:, sink, :, 0] = 8, 0, 24
     if kernels == "portable" and device.type == "cpu":  # Only these rows do without a running maximum.
-        monkeypatch.setattr("forgetting_attn._common.attention.tables.PORTABLE", tuning.HOPPER_FORWARD)
+        monkeypatch.setattr(tuning, "PORTABLE_FORWARD", tuning.HOPPER_FORWARD)
     check((q, k, v, g), atol=5e-5)
 
 

@@ -110,7 +110,7 @@ TABLES = {
         tables.HOPPER_FLOAT32_BACKWARD_DQ,
         tables.HOPPER_FLOAT32_BACKWARD_DKDV,
     ),
-    "portable": (tables.PORTABLE,) * 3,
+    "portable": (tables.PORTABLE_FORWARD, tables.PORTABLE, tables.PORTABLE),
     "float32": (tables.FLOAT32,) * 3,
 }
 ROWS = {(*(table[width] for table in each), width): (name, width) for name, each in TABLES.items() for width in each[0]}

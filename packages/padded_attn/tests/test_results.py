@@ -91,6 +91,7 @@ TABLES = {
     "one key tile": ({128: tuning.ONE_KEY_TILE}, tables.PORTABLE, tables.PORTABLE),
     "few rows": (tuning.FEW_ROWS, tables.PORTABLE, tables.PORTABLE),
     "portable": (tables.PORTABLE,) * 3,
+    "portable, large": (tables.PORTABLE_FORWARD, tables.PORTABLE, tables.PORTABLE),
     "float32": (tables.FLOAT32,) * 3,
 }
 ROWS = {(*(table[width] for table in each), width): (name, width) for name, each in TABLES.items() for width in each[0]}

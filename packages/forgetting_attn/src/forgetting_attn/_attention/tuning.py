@@ -12,6 +12,7 @@ from .._common.attention.tables import (
     PIPELINED_BACKWARD_DKDV,
     PIPELINED_BACKWARD_DQ,
     PIPELINED_FORWARD,
+    PORTABLE_FORWARD,
     SHORT_JOB_BACKWARD_DKDV,
     SHORT_JOB_BACKWARD_DQ,
     SHORT_JOB_FORWARD,
@@ -53,7 +54,7 @@ SHORT_BACKWARD_DKDV = {
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:
     pipelined = SHORT_JOB_FORWARD if has_short_jobs(problem, problem.keys) else PIPELINED_FORWARD
-    return select_row(problem, pipelined, HOPPER_FORWARD, HOPPER_FLOAT32_FORWARD)
+    return select_row(problem, pipelined, HOPPER_FORWARD, HOPPER_FLOAT32_FORWARD, PORTABLE_FORWARD)
 
 
 def select_backward_dq(problem: Problem) -> Tiles | Pipeline:

@@ -13,6 +13,7 @@ from .._common.attention.tables import (
     PIPELINED_BACKWARD_DQ,
     PIPELINED_FORWARD,
     PORTABLE,
+    PORTABLE_FORWARD,
     SHORT_JOB_BACKWARD_DKDV,
     SHORT_JOB_BACKWARD_DQ,
     SHORT_JOB_FORWARD,
@@ -94,10 +95,10 @@ def select_forward(problem: Problem) -> Tiles | Pipeline:
         return ONE_KEY_TILE
     if rows <= FEW_ROWS[width].block_queries:
         return FEW_ROWS[width]
-    if not problem.device.is_hopper:
-        return PORTABLE[width]
     # The larger tiles leave neither registers for further steps, nor shared memory for a bias.
     small = problem.is_brief or rows <= HOPPER_SMALL[width].block_queries or problem.has_steps_for_pairs
+    if not problem.device.is_hopper:
+        return (PORTABLE if small else PORTABLE_FORWARD)[width]
     return (HOPPER_SMALL if small else HOPPER_FORWARD)[width]
 
 

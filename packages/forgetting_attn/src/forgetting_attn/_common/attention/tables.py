@@ -49,11 +49,16 @@ HOPPER_BACKWARD_DKDV = {
     128: Tiles(block_queries=64, block_keys=64, warps=4, stages=2, tma=True),
     256: Tiles(block_queries=64, block_keys=64, warps=8, stages=2, tma=True),
 }
-# For all three kernels on any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
+# For any other GPU. They fit the 101,376 bytes of shared memory of a consumer card.
 PORTABLE = {
     64: Tiles(block_queries=64, block_keys=64, warps=4, stages=2),
     128: Tiles(block_queries=64, block_keys=32, warps=4, stages=2),
     256: Tiles(block_queries=32, block_keys=32, warps=4, stages=1),
+}
+# With fewer queries than features, Triton splits the second matmul by features, and the weights pass between warps.
+PORTABLE_FORWARD = PORTABLE | {
+    64: Tiles(block_queries=128, block_keys=64, warps=4, stages=3),
+    128: Tiles(block_queries=128, block_keys=32, warps=4, stages=2),
 }
 # A float32 operand is three bf16 ones, and larger tiles spill.
 FLOAT32 = {
@@ -96,7 +101,11 @@ def suits_hopper_float32(problem: Problem) -> bool:
 
 
 def select_row(
-    problem: Problem, pipelined: dict[int, Pipeline], hopper: dict[int, Tiles], hopper_float32: dict[int, Tiles]
+    problem: Problem,
+    pipelined: dict[int, Pipeline],
+    hopper: dict[int, Tiles],
+    hopper_float32: dict[int, Tiles],
+    portable: dict[int, Tiles] | None = None,
 ) -> Tiles | Pipeline:
     """From one kernel's tables for Hopper, or else from those that suit any GPU."""
     longer = max(problem.queries, problem.keys)
@@ -104,4 +113,4 @@ def select_row(
         return pipelined[problem.pipelined_width]
     if problem.dtype == torch.float32:
         return (hopper_float32 if suits_hopper_float32(problem) else FLOAT32)[problem.width]
-    return (hopper if problem.device.is_hopper else PORTABLE)[problem.width]
+    return (hopper if problem.device.is_hopper else portable or PORTABLE)[problem.width]
