@@ -46,7 +46,7 @@ def test_sparse_attention_and_its_target(draws, device):
         run(reference.sparse_attention, *in_float64(q, kv)),
     )
     for name, got, wanted in zip(("out", "dq", "dkv"), actual, expected, strict=False):
-        # Where a query sees one key, its gradient cancels to zero. If all do, the output's rounding is all that is left.
+        # Where a query sees one key, its gradient cancels to zero. If all do, only the output's rounding is left.
         left = scale * value_size**0.5 / 2 if len(kv) == 1 and name == "dq" else 1 / 16
         assert_close(got, wanted, atol=torch.finfo(dtype).eps * left, name=name)
     lse = sparse_attention(q, kv, indices, scale, **options, return_lse=True, backend="triton")[1]
