@@ -42,8 +42,8 @@ def _beside_reference(function: Callable[..., Any], *inputs: Tensor) -> Rivals:
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
-        heads_first = [x.transpose(1, 2) for x in (q, k, v)]
-        return scaled_dot_product_attention(*heads_first, enable_gqa=q.shape[2] > k.shape[2], **options).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] > k.shape[1], **options).transpose(1, 2)
 
 
 def _heads(*shape: int) -> tuple[Tensor, ...]:

@@ -41,7 +41,7 @@ def launcher(recorder: Recorder, row: Filter, rows: int, width: int, k: int) -> 
     sizes = {"BLOCK": row.block, "SAMPLES": row.samples, "SAMPLE_RUN": row.sample_run, "CAPACITY": row.capacity}
 
     def launch(arguments: tuple[Any, ...], out: Tensor, run: int) -> None:
-        start = partial(launch_early, recorder, **sizes, RUN=run, enable_fp_fusion=True)
+        start: Callable[..., None] = partial(launch_early, recorder, **sizes, RUN=run, enable_fp_fusion=True)
         if tallies is not None:
             warps = _warps(device, row.filter_warps, max(_FILTERED_AT_ONCE // row.block, 1))
             start(filter_kernel, len(out) * row.segments, *arguments, *scratch, **warps)

@@ -100,7 +100,8 @@ def _select(indexer: Any, projections: _Projections, batch: int, step: Step) -> 
     # Pages of one key keep each scale beside its key, so the cache can be cropped and reordered like any other.
     packed = torch.empty(queries, 1, 1, size + 4, dtype=torch.uint8, device=device)
     cache = (packed, None, torch.arange(queries, device=device))
-    prepare_keys(projections.k, *_weight_and_bias(norm, device), step.cos, step.sin, *cache, eps=norm.eps, **options)
+    weight, bias = _weight_and_bias(norm, device)
+    prepare_keys(projections.k, weight, bias, step.cos, step.sin, *cache, eps=norm.eps, **options)
     packed = packed.view(batch, -1, size + 4)
     if step.cache is not None:
         packed = step.cache.update_indexer(packed, indexer.layer_idx)

@@ -110,7 +110,8 @@ class Batch:
         splits, multiprocessors = None, self._recorder.device.multiprocessors
         if isinstance(row, tuning.Pipeline):
             splits = tuning.count_row_splits(batch * heads * tiles, ceil_div(rows, 2), multiprocessors)
-        self._launch(kernel, row, tiles * (splits or rows), *arguments, splits=splits)
+        tiled, others, bias = arguments
+        self._launch(kernel, row, tiles * (splits or rows), tiled, others, bias, splits)
 
     def _launch(
         self,
