@@ -17,6 +17,7 @@ CARRIED_ONLY_BY = {
     "attention": _ATTENTION,
     "copies.py": (*_ATTENTION, "fused_softmax"),
     "gluon.py": _WITH_HOPPER_KERNELS,
+    "layouts.py": _WITH_HOPPER_KERNELS,
     "rings.py": _WITH_HOPPER_KERNELS,
 }
 """By file or folder, of which the first that fits counts. Every package carries the rest."""

@@ -12,3 +12,8 @@ def round_up(size: int, step: int) -> int:
 def next_power_of_two(size: int) -> int:
     """1 for a size of 0."""
     return 1 << max(size - 1, 0).bit_length()
+
+
+def padded_width(size: int) -> int:
+    """The smallest size from `size` up that `tl.dot` takes."""
+    return max(next_power_of_two(size), 16)

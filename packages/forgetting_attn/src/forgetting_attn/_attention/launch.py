@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._common.attention.config import Pipeline, Problem, Tiles, describe, padded_width
+from .._common.attention.config import Pipeline, Problem, Tiles, describe
 from .._common.attention.early_start import launch_early
 from .._common.attention.launch import (
     as_schedule,
@@ -24,7 +24,7 @@ from .._common.attention.splits import Partials
 from .._common.attention.work import TYPICAL_SPLITS, KernelName, block_sizes
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
-from .._common.sizes import ceil_div
+from .._common.sizes import ceil_div, padded_width
 from . import tuning
 from .kernels.blocks import ROW_FIELDS, Sizes
 from .kernels.gates import grad_gates_kernel

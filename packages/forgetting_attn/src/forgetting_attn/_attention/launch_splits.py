@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from .._common.attention.config import Pipeline, Problem, Tiles, padded_width
+from .._common.attention.config import Pipeline, Problem, Tiles
 from .._common.attention.early_start import launch_early
 from .._common.attention.splits import Partials
 from .._common.attention.work import KernelName, block_sizes, combine_tile, count_splits
 from .._common.recorder import Recorder
-from .._common.sizes import ceil_div
+from .._common.sizes import ceil_div, padded_width
 from .kernels.blocks import Sizes
 from .kernels.combine import combine_outputs_kernel, correct_deltas_kernel
 from .workspace import BLOCK, count_sequences

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
-from .._sparse.launch import as_table, as_view, padded_width
+from .._common.sizes import padded_width
+from .._sparse.launch import as_table, as_view
 from .._sparse.launch_key_sums import sum_over_keys
 from . import tuning
 from .kernels.loss import loss_kernel

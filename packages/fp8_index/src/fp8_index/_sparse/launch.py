@@ -13,7 +13,7 @@ from .._common.attention.splits import STATISTICS, Partials
 from .._common.gluon import has_gluon
 from .._common.interpreter import check_interpreter
 from .._common.recorder import ALIGNMENT, Recorder
-from .._common.sizes import ceil_div, next_power_of_two
+from .._common.sizes import ceil_div, padded_width
 from . import tuning
 from .cache_format import LATENT_SIZE, ROTARY_SIZE
 from .kernels.combine import combine_kernel
@@ -120,10 +120,6 @@ def target(
         *(*call.operands, recorder.contiguous(lse), result, *call.sizes, float(options.scale), call.tiled(row)[0]),
         **_warps_and_stages(row),
     )
-
-
-def padded_width(size: int) -> int:
-    return max(next_power_of_two(size), 16)
 
 
 def _warps_and_stages(row: tuning.Tiles) -> dict[str, int]:

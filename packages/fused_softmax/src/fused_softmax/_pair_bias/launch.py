@@ -10,9 +10,10 @@ from torch import Tensor
 from .._common.gluon import has_gluon
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
+from .._common.sizes import padded_width
 from . import tuning
 from .inputs import Inputs, mask_of_rows
-from .launch_batch import Batch, count_bias_tiles, suits_tma, width_of
+from .launch_batch import Batch, count_bias_tiles, suits_tma
 
 
 def forward(recorder: Recorder, *arguments: Any) -> None:
@@ -68,7 +69,7 @@ def _problem(recorder: Recorder, inputs: Inputs, tiled: Sequence[Tensor]) -> tun
         and q.shape[:-1].numel() * k.shape[-2] >= device.multiprocessors * tuning.FEWEST_PIPELINED_LOGITS
         and all(map(suits_tma, (q, k, v, *tiled)))
     )
-    return tuning.Problem(q.dtype, width_of(q), pipelined)
+    return tuning.Problem(q.dtype, padded_width(q.shape[-1]), pipelined)
 
 
 def _empty_sums(recorder: Recorder, inputs: Inputs, problem: tuning.Problem) -> Tensor:

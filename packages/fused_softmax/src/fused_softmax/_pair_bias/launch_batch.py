@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._common.interpreter import is_interpreted
 from .._common.recorder import ALIGNMENT, Recorder
-from .._common.sizes import ceil_div, next_power_of_two, round_up
+from .._common.sizes import ceil_div, round_up
 from . import tuning
 from .inputs import Inputs
 from .kernels import pack_bias
@@ -34,10 +34,6 @@ class Kernel(NamedTuple):
 
 _ATTEND, _GRAD_Q = Kernel("attend", (0, 1)), Kernel("grad_q", (0, 3, 4))
 _GRAD_KV, _GRAD_BIAS = Kernel("grad_kv", (0, 1, 2, 3)), Kernel("grad_bias", (0, 1, 2, 3))
-
-
-def width_of(q: Tensor) -> int:
-    return max(next_power_of_two(q.shape[-1]), 16)
 
 
 def count_bias_tiles(row: tuning.Row, queries: int, keys: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._common.attention.config import Pipeline, Tiles, describe, gives_dq, make_config, padded_width, pipelined_columns
+from .._common.attention.config import Pipeline, Tiles, describe, gives_dq, make_config, pipelined_columns
 from .._common.attention.early_start import launch_early
 from .._common.attention.launch import (
     copies_for_tma,
@@ -22,7 +22,7 @@ from .._common.attention.splits import Partials
 from .._common.attention.work import TYPICAL_SPLITS, KernelName, block_sizes, combine_tile
 from .._common.interpreter import check_interpreter
 from .._common.recorder import Recorder
-from .._common.sizes import ceil_div, round_up
+from .._common.sizes import ceil_div, padded_width, round_up
 from . import tuning
 from .inputs import Inputs, Options, as_batches
 from .kernels import fused_dq

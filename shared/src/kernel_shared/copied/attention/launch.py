@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..recorder import ALIGNMENT, Recorder
-from ..sizes import ceil_div, round_up
+from ..sizes import ceil_div, padded_width, round_up
 from .config import (
     RESIDENT_TOKENS,
     Config,
@@ -26,7 +26,6 @@ from .config import (
     gives_dq,
     has_hopper_kernels,
     make_config,
-    padded_width,
     part_width,
     pipelined_columns,
     suits_tma,

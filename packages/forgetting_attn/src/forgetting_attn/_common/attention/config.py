@@ -14,7 +14,7 @@ from torch import Tensor
 from ..device import DeviceInfo
 from ..gluon import has_gluon
 from ..interpreter import is_interpreted
-from ..sizes import ceil_div, next_power_of_two
+from ..sizes import ceil_div, padded_width
 
 RESIDENT_TOKENS = 128
 """The tokens that one job of a Hopper kernel holds."""
@@ -186,10 +186,6 @@ def _precision(problem: Problem, block_queries: int) -> str:
     if torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "tf32"
     return "bf16x6" if block_queries >= 16 and problem.device.has_bf16 and not is_interpreted() else "ieee"
-
-
-def padded_width(size: int) -> int:
-    return max(16, next_power_of_two(size))
 
 
 def pipelined_columns(size: int) -> int:

@@ -8,10 +8,11 @@ from ..._common.attention.early_start import await_earlier_kernels
 from ..._common.attention.logits import LOG2_E
 from ..._common.attention.softmax import NO_LOGIT, advance_softmax, finish_rows, start_from_sinks
 from ..._common.attention.splits import Partials, store_statistics
+from ..._common.layouts import result_layout
 from ..._common.rings import publish, release, wait_full
 from .loader_sm90 import load_jobs
 from .operands import UNSPECIALIZED, Table, View, in_pool, load_indices
-from .products_sm90 import ADDER_REGISTERS, add_keys, end_job, put_weights, result_layout, start_products
+from .products_sm90 import ADDER_REGISTERS, add_keys, end_job, put_weights, start_products
 from .queues_sm90 import (
     HALF,
     HEADS,

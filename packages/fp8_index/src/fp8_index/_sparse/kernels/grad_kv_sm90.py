@@ -9,11 +9,12 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ..._common.attention.logits import LOG2_E
+from ..._common.layouts import memory_layout, result_layout
 from ..._common.rings import SWIZZLED, Ring, buffer, make_ring, publish, release, wait_free, wait_full
 from .key_sums import KeySums, add_to_keys
 from .loader_sm90 import load_jobs
 from .operands import UNSPECIALIZED, Table, View, in_pool, load_indices, load_rows_data
-from .products_sm90 import result_layout, start_products, zeros
+from .products_sm90 import start_products, zeros
 from .queues_sm90 import (
     HALF,
     HEADS,
@@ -27,16 +28,6 @@ from .queues_sm90 import (
 
 _COLUMNS = gl.constexpr(64)
 _SCATTERER_REGISTERS = gl.constexpr(128)
-# A matmul's result, after an exchange between neighbouring threads, so that each adds four features at once.
-_FOUR_WIDE = gl.constexpr(
-    gl.DistributedLinearLayout(
-        [[0, 1], [0, 2], [8, 0], [0, 16], [0, 32]],
-        [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
-        [[16, 0], [32, 0]],
-        [],
-        [64, 64],
-    )
-)
 
 
 @gluon.jit
@@ -84,7 +75,8 @@ def _scatter(
     STEP: gl.constexpr = CONFIG.block_keys
     SIZE: gl.constexpr = CONFIG.value_size + CONFIG.rest_size
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, result_layout(_COLUMNS), 2)
-    features = gl.arange(0, _COLUMNS, gl.SliceLayout(0, _FOUR_WIDE))
+    FOUR_WIDE: gl.constexpr = memory_layout(_COLUMNS)  # Each thread adds four features at once.
+    features = gl.arange(0, _COLUMNS, gl.SliceLayout(0, FOUR_WIDE))
     job_count, count = gl.to_tensor(0), gl.to_tensor(0)
     for number in range(gl.program_id(0), work.jobs, gl.num_programs(0)):
         job = find_job(work, number, CONFIG)
@@ -92,7 +84,7 @@ def _scatter(
             wait_full(residents[index].ring, job_count)
         for tile in range(job.tiles):
             slots = load_indices(
-                work.indices, job.query, tile * STEP + gl.arange(0, STEP, gl.SliceLayout(1, _FOUR_WIDE)), work.picks
+                work.indices, job.query, tile * STEP + gl.arange(0, STEP, gl.SliceLayout(1, FOUR_WIDE)), work.picks
             )
             wait_full(weights, count)
             own_weights, grad_scores = buffer(weights, count, 0).load(OPERAND), buffer(weights, count, 1).load(OPERAND)
@@ -104,11 +96,11 @@ def _scatter(
                     own_weights, grads.slice(first, _COLUMNS, 1), zeros(_COLUMNS), use_acc=False, is_async=True
                 )
                 pending = warpgroup_mma(grad_scores, queries[GROUP].slice(first, _COLUMNS, 1), pending, is_async=True)
-                terms = gl.convert_layout(warpgroup_mma_wait(0, deps=[pending]), _FOUR_WIDE)
+                terms = gl.convert_layout(warpgroup_mma_wait(0, deps=[pending]), FOUR_WIDE)
                 add_to_keys(sums, slots, live, terms, features + (GROUP * HALF + first), SIZE, SIZE)
             if CONFIG.rest_size > 0 and tile % 2 == GROUP:
                 rest = warpgroup_mma(grad_scores, queries[2], zeros(_COLUMNS), use_acc=False)
-                add_to_keys(sums, slots, live, gl.convert_layout(rest, _FOUR_WIDE), features + 2 * HALF, SIZE, SIZE)
+                add_to_keys(sums, slots, live, gl.convert_layout(rest, FOUR_WIDE), features + 2 * HALF, SIZE, SIZE)
             count += 1
         for index in gl.static_range(2):
             release(residents[index].ring, job_count, ONLY_ASYNC=True)

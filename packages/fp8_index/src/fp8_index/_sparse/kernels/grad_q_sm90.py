@@ -5,10 +5,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ..._common.attention.logits import LOG2_E
+from ..._common.layouts import result_layout
 from ..._common.rings import publish, release, wait_full
 from .loader_sm90 import load_jobs
 from .operands import UNSPECIALIZED, Table, View, in_pool, load_indices, load_rows_data
-from .products_sm90 import ADDER_REGISTERS, add_keys, end_job, put_weights, result_layout, start_products, zeros
+from .products_sm90 import ADDER_REGISTERS, add_keys, end_job, put_weights, start_products, zeros
 from .queues_sm90 import (
     HALF,
     HEADS,

@@ -8,17 +8,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ..._common.layouts import result_layout
 from ..._common.rings import Ring, buffer, publish, release, wait_free, wait_full
 from .queues_sm90 import HALF, HEADS, Weights, Work, factors_of, find_job
 
 ADDER_REGISTERS = gl.constexpr(160)
 # ptxas refuses a wider matmul in a kernel whose threads start with 128 registers.
 _QUARTER = gl.constexpr(128)
-
-
-@gluon.constexpr_function
-def result_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit

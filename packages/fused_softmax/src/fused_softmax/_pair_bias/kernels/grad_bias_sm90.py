@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
 
+from ..._common.layouts import result_layout
 from ..._common.rings import buffer, publish_copies, release, wait_full
 from .loader_sm90 import Pair, Side, begin_item, copy_bias, copy_tiles, copy_vectors
 from .products_sm90 import zeros
@@ -19,7 +20,6 @@ from .stages_sm90 import (
     pass_over,
     place_of_row,
     resident_vector,
-    result_layout,
     run_partitions,
     streamed_bias,
     streamed_tile,

@@ -4,9 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma_wait
 
+from ..._common.layouts import as_rows_of
 from ..._common.rings import release, wait_full
 from .loader_sm90 import Side, load_jobs
-from .products_sm90 import as_rows_of, start_adding, start_products, zeros
+from .products_sm90 import start_adding, start_products, zeros
 from .stages_sm90 import (
     TILE,
     Stages,

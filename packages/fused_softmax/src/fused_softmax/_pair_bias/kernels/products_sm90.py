@@ -4,18 +4,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from .stages_sm90 import TILE, result_layout
+from ..._common.layouts import result_layout
+from .stages_sm90 import TILE
 from .tiles import HIDDEN, form_logits
 
 
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.zeros([TILE, COLUMNS], gl.float32, result_layout(COLUMNS))
-
-
-@gluon.jit
-def as_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))[:, None]
 
 
 @gluon.jit

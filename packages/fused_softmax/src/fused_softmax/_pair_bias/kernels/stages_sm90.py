@@ -14,6 +14,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ..._common.layouts import result_layout
 from ..._common.rings import UNSWIZZLED, Ring, buffer, make_ring, release, stage, wait_full
 from .tiles import Place, View, place_of, token_addresses
 
@@ -54,11 +55,6 @@ class Share(NamedTuple):
     stop: gl.tensor
     steps: gl.tensor
     job_steps: gl.tensor
-
-
-@gluon.constexpr_function
-def result_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function

@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from ...layouts import memory_layout
 from ...rings import Ring, pin_next_wait, release, wait_full
 from ..logits import LogitOptions, logits_gradient, through_dropout, through_softcap
 from ..pairs import load_bias
@@ -22,7 +23,7 @@ from .products import (
     zero_totals,
 )
 from .queues import Queues
-from .results import memory_layout, row_addresses, store_result, store_split_result
+from .results import row_addresses, store_result, store_split_result
 from .warpgroup import (
     Tile,
     as_operand,

@@ -3,17 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...layouts import as_rows_of, memory_layout
 from ..tiles import Head
 from .jobs import GROUP_ROWS, Job
-from .warpgroup import as_rows_of
-
-
-@gluon.constexpr_function
-def memory_layout(columns: int) -> gl.DistributedLinearLayout:
-    """A result's layout after one exchange between neighbouring threads, so that four of them cover 32 bytes."""
-    registers = [[0, 1], [0, 2], [8, 0], *([0, 1 << bit] for bit in range(4, columns.bit_length() - 1))]
-    lanes = [[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]]
-    return gl.DistributedLinearLayout(registers, lanes, [[16, 0], [32, 0]], [], [GROUP_ROWS.value, columns])
 
 
 @gluon.jit

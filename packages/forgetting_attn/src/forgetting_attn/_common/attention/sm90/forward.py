@@ -11,6 +11,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...layouts import as_rows_of, result_layout
 from ...rings import Ring, release, wait_full
 from ..logits import LogitOptions
 from ..pairs import drop, load_bias, rescale_kept
@@ -35,7 +36,6 @@ from .results import is_stored, store_result, store_split_result
 from .warpgroup import (
     Tile,
     as_operand,
-    as_rows_of,
     await_scores,
     is_visible,
     locate_pairs,
@@ -45,7 +45,6 @@ from .warpgroup import (
     resident_data,
     resident_positions,
     resident_rows,
-    result_layout,
     row_sums,
     tile_logits,
     zero_hidden_rows,

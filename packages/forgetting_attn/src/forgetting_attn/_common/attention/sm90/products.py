@@ -12,8 +12,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ...layouts import as_rows_of, result_layout
 from ...rings import Ring, buffer, release, wait_full
-from .warpgroup import as_operand, as_rows_of, result_layout, zeros
+from .warpgroup import as_operand, zeros
 
 
 class Resident(NamedTuple):

@@ -7,6 +7,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
+from ...layouts import result_layout
 from ...rings import Ring, rewrite
 from ..logits import LogitOptions, form_logits, pair_logits
 from ..pairs import Pairs
@@ -24,19 +25,9 @@ class Tile(NamedTuple):
     count: gl.tensor
 
 
-@gluon.constexpr_function
-def result_layout(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
-
-
 @gluon.jit
 def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
     return gl.zeros([GROUP_ROWS, COLUMNS], gl.float32, result_layout(COLUMNS))
-
-
-@gluon.jit
-def as_rows_of(values: gl.tensor, tile: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, tile.type.layout))[:, None]
 
 
 @gluon.jit
