@@ -10,7 +10,7 @@ from .._cache.launch import flatten_leading
 from .._common.gluon import has_gluon
 from .._common.interpreter import check_interpreter, is_interpreted
 from .._common.recorder import Recorder
-from .._common.sizes import ceil_div, next_power_of_two
+from .._common.sizes import ceil_div, next_power_of_two, padded_width
 from . import tuning
 from .kernels.fill_tails import fill_tails_kernel
 from .kernels.operands import Queries
@@ -83,7 +83,7 @@ def prepare_schedule(
 ) -> None:
     check_interpreter("prepare_schedule")
     tiles = options.tiles(recorder.device)
-    block_queries = _block_queries(tiles, options.max_q_seqlen, tuning.padded_heads(options.heads))
+    block_queries = _block_queries(tiles, options.max_q_seqlen, padded_width(options.heads))
     recorder.launch(
         prepare_schedule_kernel,
         schedule.shape[0],
@@ -192,7 +192,7 @@ def score(
 
     # The whole batch chooses the tile, so that a window of its rows gets the same bits.
     queries = min(visibility.max_q_seqlen or ceil_div(all_rows, max(requests, 1)), all_rows)
-    block_heads = tuning.padded_heads(heads)
+    block_heads = padded_width(heads)
     can_be_direct = _can_be_direct(k_cache, key_strides) and (device.is_hopper or is_interpreted())
     tiles = tuning.select_tiles(device, queries * block_heads, can_be_direct)
     if tiles.stages == 0 and not can_be_direct:  # Compiling Gluon for another GPU would abort the process.

@@ -8,7 +8,7 @@ from torch import Tensor
 from .._common.device import DeviceInfo, device_info
 from .._common.dispatch import Backend
 from .._common.operators import Operator, Refused
-from .._common.sizes import round_up
+from .._common.sizes import padded_width, round_up
 from . import tuning
 
 
@@ -44,7 +44,7 @@ class ScheduleOptions(NamedTuple):
 
     def tiles(self, device: DeviceInfo) -> tuning.Tiles:
         """The keys' layout is not known yet. It decides between rows whose tiles have the same shape."""
-        return tuning.select_tiles(device, self.max_q_seqlen * tuning.padded_heads(self.heads), True)
+        return tuning.select_tiles(device, self.max_q_seqlen * padded_width(self.heads), True)
 
 
 def _schedule(cu_seqlen_q: Tensor, _k_seqlens: Tensor, options: ScheduleOptions) -> tuple[Tensor]:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from .._common.device import DeviceInfo
-from .._common.sizes import next_power_of_two
 
 
 class Tiles(NamedTuple):
@@ -52,7 +51,6 @@ PORTABLE = Tiles(
 )
 
 _PREFILL_COLUMNS = 2048
-_NARROWEST_MATMUL = 16
 
 
 def select_tiles(device: DeviceInfo, columns: int, can_be_direct: bool) -> Tiles:
@@ -66,8 +64,3 @@ def select_tiles(device: DeviceInfo, columns: int, can_be_direct: bool) -> Tiles
     if columns < _PREFILL_COLUMNS:
         return HOPPER_WIDE
     return HOPPER_DIRECT_PREFILL if can_be_direct else HOPPER_PREFILL
-
-
-def padded_heads(heads: int) -> int:
-    """A query's columns in the matmul."""
-    return max(next_power_of_two(heads), _NARROWEST_MATMUL)

@@ -44,14 +44,14 @@ def score_and_select(recorder: Recorder, *arguments: Any) -> None:
     q, q_s, k_cache, k_s_cache, cu_seqlen_q, k_seqlens, table, raw_k_seqlens, schedule, out, options = arguments
     if out.numel() == 0:
         return
-    (rows, k), width, padded_width = out.shape, options.width, round_up(options.width, _RUN)
-    checks.check_workspace(options.workspace_bytes, 4 * padded_width)
+    (rows, k), width = out.shape, options.width
     row, most_rows = _fit_workspace(recorder.device, rows, width, k, options.workspace_bytes)
     # Windows of equal size, so that the last is not too small to fill the GPU.
     window = ceil_div(rows, ceil_div(rows, most_rows))
 
     # Scratch memory is held until the call ends, so all windows share it.
-    scores, counts = recorder.empty((window, padded_width), torch.float32), recorder.empty((window,), torch.int32)
+    scores = recorder.empty((window, round_up(width, _RUN)), torch.float32)
+    counts = recorder.empty((window,), torch.int32)
     launch, unscored = _launcher(recorder, row, window, width, k), k if options.skip_short_rows else 0
     visibility = Visibility(
         cu_seqlen_q, k_seqlens, table, options.max_q_seqlen, options.causal, raw_k_seqlens, options.compress_ratio
@@ -80,6 +80,7 @@ def to_slots(recorder: Recorder, keys: Tensor, cu_seqlen_q: Tensor, table: Tenso
 def _fit_workspace(device: DeviceInfo, rows: int, width: int, k: int, workspace_bytes: int) -> tuple[tuning.Row, int]:
     """How to select, and how many rows of scores then fit."""
     row_bytes = 4 * round_up(width, _RUN)
+    checks.check_workspace(workspace_bytes, row_bytes)
     rows = min(workspace_bytes // row_bytes, rows) if row_bytes else rows
     for typical_rows in (rows, sys.maxsize):  # The filter for many rows needs the least scratch memory.
         row = tuning.select_row(device, typical_rows, width, k)

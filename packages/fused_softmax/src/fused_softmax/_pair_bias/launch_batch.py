@@ -37,8 +37,7 @@ _GRAD_KV, _GRAD_BIAS = Kernel("grad_kv", (0, 1, 2, 3)), Kernel("grad_bias", (0, 
 
 
 def count_bias_tiles(row: tuning.Row, queries: int, keys: int) -> int:
-    down, across = (PADDING, PADDING) if isinstance(row, tuning.Pipeline) else (row.block_queries, row.block_keys)
-    return ceil_div(queries, down) * ceil_div(keys, across)
+    return ceil_div(queries, row.block_queries) * ceil_div(keys, row.block_keys)
 
 
 class Batch:
@@ -67,7 +66,7 @@ class Batch:
         self._launch_for_queries(_GRAD_Q, row, [grad_out, out, grad_q], of_queries, bias)
 
         row = tuning.select_grad_kv(self._problem)
-        tiles = ceil_div(keys, PADDING if isinstance(row, tuning.Pipeline) else row.block_keys)
+        tiles = ceil_div(keys, row.block_keys)
         transposed = self._pack_bias(transposed=True)
         self._launch_for_rows(_GRAD_KV, row, tiles, [grad_out, grad_k, grad_v], of_queries, transposed)
         self._fill_empty_rows(grad_out, grad_v)
@@ -97,16 +96,16 @@ class Batch:
 
     def _launch_for_queries(self, kernel: Kernel, row: tuning.Row, *arguments: Any) -> None:
         """These kernels also fill in the padding of what they leave for each query."""
-        block = PADDING if isinstance(row, tuning.Pipeline) else row.block_queries
-        self._launch_for_rows(kernel, row, round_up(self._inputs.q.shape[3], PADDING) // block, *arguments)
+        self._launch_for_rows(kernel, row, round_up(self._inputs.q.shape[3], PADDING) // row.block_queries, *arguments)
 
-    def _launch_for_rows(self, kernel: Kernel, row: tuning.Row, tiles: int, *arguments: Any) -> None:
+    def _launch_for_rows(
+        self, kernel: Kernel, row: tuning.Row, tiles: int, tiled: Sequence[Tensor], others: Sequence[Tensor], bias: Any
+    ) -> None:
         """A portable program takes one of the `tiles` of one row. A Hopper program takes it in a split of the rows."""
         batch, rows, heads, *_ = self._inputs.q.shape
         splits, multiprocessors = None, self._recorder.device.multiprocessors
         if isinstance(row, tuning.Pipeline):
             splits = tuning.count_row_splits(batch * heads * tiles, ceil_div(rows, 2), multiprocessors)
-        tiled, others, bias = arguments
         self._launch(kernel, row, tiles * (splits or rows), tiled, others, bias, splits)
 
     def _launch(

@@ -24,6 +24,15 @@ class Pipeline(NamedTuple):
     registers: int = 104
     """For each thread of the math warpgroups: 104 or 112. The loader gets what is left."""
 
+    @property
+    def block_queries(self) -> int:
+        """The tokens that a program holds, of either side."""
+        return 128
+
+    @property
+    def block_keys(self) -> int:
+        return self.block_queries
+
 
 Row: TypeAlias = Tiles | Pipeline
 
