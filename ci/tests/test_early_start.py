@@ -25,7 +25,8 @@ SET_UP_ONLY = {
     "DkdvOperands",
 }
 SET_UP_ONLY |= {"make_queues", "make_ordered_dq", "tl.static_assert", "gl.static_assert"}
-SET_UP_ONLY |= {"Work", "make_weights", "make_heads", "make_keys", "tl.program_id", "tl.cdiv"}
+FP8_INDEX_SET_UP = {"Work", "make_weights", "make_heads", "make_keys", "tl.program_id", "tl.cdiv"}
+FP8_INDEX_SET_UP |= {"(tl.program_id(0) // segments).to", "tl.program_id(0).to"}
 # These read only the caller's lengths, which the decoding kernel ahead has already waited for.
 SCHEDULING = {"share_out", "pick", "tl.program_id", "tl.arange", "tl.where"}
 
@@ -43,5 +44,5 @@ def test_every_kernel_waits_before_it_does_anything_else(package):
         wait = [ast.unparse(line) for line in kernel.body].index("await_earlier_kernels()")
         calls = [node for line in kernel.body[:wait] for node in ast.walk(line) if isinstance(node, ast.Call)]
         allowed = SET_UP_ONLY | (SCHEDULING if kernel.name == "merge_kernel" else set())
-        names = {ast.unparse(call.func) for call in calls}
-        assert {name for name in names if not name.endswith(".to")} <= allowed, kernel.name
+        allowed |= FP8_INDEX_SET_UP if package == "fp8_index" else set()
+        assert {ast.unparse(call.func) for call in calls} <= allowed, kernel.name

@@ -24,6 +24,7 @@ _SAME_AS_IN_TRITON = (
     "abs associative_scan assume cast cdiv exp2 fma load log2 max maximum min minimum num_programs "
     "program_id static_assert static_range store sum where zeros_like"
 )
+_WARPGROUP_THREADS = 128
 _LAYOUTS = "Blocked DistributedLinear DotOperand NVMMADistributed NVMMAShared Slice SwizzledShared"
 
 
@@ -199,10 +200,10 @@ def _async_copy(target: _Shared, pointers: tl.tensor, mask: Any = None, **_hints
 
 
 def _arrive_after_copies(barrier: _Shared, *, increment_count: Any) -> None:
-    """For all of the only partition that writes, after any other arrival."""
+    """For each thread of the only warpgroup that writes."""
     barrier.data[0].copies += _unpublished_copies
     _unpublished_copies.clear()
-    for _ in range(max(barrier.data[0].missing, 1)):
+    for _ in range(_WARPGROUP_THREADS):
         barrier.data[0].arrive()
     _running[0].pause(lambda: True)
 
