@@ -19,6 +19,7 @@ CARRIED_ONLY_BY = {
     "gluon.py": _WITH_HOPPER_KERNELS,
     "layouts.py": _WITH_HOPPER_KERNELS,
     "rings.py": _WITH_HOPPER_KERNELS,
+    "strides.py": (*_ATTENTION, "fused_softmax"),
 }
 """By file or folder, of which the first that fits counts. Every package carries the rest."""
 

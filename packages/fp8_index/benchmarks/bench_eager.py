@@ -1,14 +1,18 @@
 """Times a small decoding step's calls beside their peers, in an eager loop and on the GPU alone. Times are in us."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import bench
+import bench_prepare
+import bench_sparse
 import bench_topk
 import topk_workloads
 import torch
+from sparse_workloads import Layer
 from torch import Tensor
 from workloads import HEAD_SIZE, PAGE_SIZE, SMALL, Comparable, Workload, ours
 
@@ -50,6 +54,8 @@ def cases() -> list[Case]:
             Case(SELECTION.name, "torch.topk", partial(bench_topk.torch_topk, SELECTION), precompile=False),
             Case(written, benchmark.OURS, partial(writing, write_cache)),
             Case(written, "PyTorch", partial(writing, write_cache_in_torch), precompile=False),
+            *(case for case in bench_prepare.beside_compiled(NEW_KEYS) if re.search("DeepSeek|FP8", case.workload)),
+            *bench_sparse.beside_flash_mla(Layer(NEW_KEYS, 64, 8192, decoding=True)),
         ]
     )
 

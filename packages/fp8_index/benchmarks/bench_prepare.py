@@ -1,6 +1,7 @@
 """Times `prepare_queries`, `prepare_keys` and `write_latent_cache` beside their compiled references, in GPU ms."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import torch
 
 import fp8_index
 from fp8_index import reference
-from kernel_shared import benchmark, gpu_ms
+from kernel_shared import benchmark
 from kernel_shared.measure import Case
 from kernel_shared.timing import replay_ms
 
@@ -45,20 +46,22 @@ def compiled(function: str, inputs: Callable[[], Any], options: dict[str, bool])
     return partial(torch.compile(getattr(reference, function), fullgraph=True, dynamic=False), *inputs(), **options)
 
 
+def beside_compiled(tokens: int) -> list[Case]:
+    calls: list[tuple[str, str, Callable[[], Any], dict[str, bool]]] = []
+    for model, (heads, options) in MODELS.items():
+        calls.append(("prepare_queries", model, partial(queries, tokens, heads), options))
+        calls.append(("prepare_keys", model, partial(keys, tokens), options))
+    calls.append(("write_latent_cache", "FP8", partial(latents, tokens, 656, torch.uint8), {}))
+    calls.append(("write_latent_cache", "bf16", partial(latents, tokens, 576, torch.bfloat16), {}))
+    return [
+        Case(f"{function}, {form}, {tokens} tokens", contender, partial(prepare, function, inputs, options))
+        for function, form, inputs, options in calls
+        for contender, prepare in ((benchmark.OURS, ours), ("torch.compile", compiled))
+    ]
+
+
 def cases() -> list[Case]:
-    result = []
-    for tokens, timer in ((64, replay_ms), (8192, gpu_ms)):
-        calls: list[tuple[str, str, Callable[[], Any], dict[str, bool]]] = []
-        for model, (heads, options) in MODELS.items():
-            calls.append(("prepare_queries", model, partial(queries, tokens, heads), options))
-            calls.append(("prepare_keys", model, partial(keys, tokens), options))
-        calls.append(("write_latent_cache", "FP8", partial(latents, tokens, 656, torch.uint8), {}))
-        calls.append(("write_latent_cache", "bf16", partial(latents, tokens, 576, torch.bfloat16), {}))
-        for function, form, inputs, options in calls:
-            workload = f"{function}, {form}, {tokens} tokens"
-            for contender, prepare in ((benchmark.OURS, ours), ("torch.compile", compiled)):
-                result.append(Case(workload, contender, partial(prepare, function, inputs, options), timer))
-    return result
+    return [*(replace(case, timer=replay_ms) for case in beside_compiled(64)), *beside_compiled(8192)]
 
 
 if __name__ == "__main__":

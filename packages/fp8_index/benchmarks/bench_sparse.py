@@ -5,14 +5,23 @@ FlashMLA is the file `_flashmla_C.abi3.so` of vLLM 0.26, in a folder `vllm` on t
 
 import contextlib
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from sparse_workloads import DECODING, PREFILL, SCALE, Layer, forward, forward_and_backward, target_and_loss
+from sparse_workloads import (
+    DECODING,
+    PREFILL,
+    SCALE,
+    Layer,
+    draw_layers,
+    forward,
+    forward_and_backward,
+    target_and_loss,
+)
 
 from fp8_index import reference
 from kernel_shared import benchmark, gpu_ms
@@ -30,16 +39,20 @@ def flash_mla(layer: Layer) -> Callable[[], Any]:
     (q, kv, indices), operators = layer.inputs(), torch.ops._flashmla_C
     q, indices = torch.nn.functional.pad(q, (0, 0, 0, -layer.heads % 64)), indices[:, None]
     if not layer.decoding:
-        prefill = partial(operators.sparse_prefill_fwd, q, kv[:, None], indices, SCALE, 512, None, None, None)
-        return lambda: prefill()[0][:, : layer.heads]
+        return partial(operators.sparse_prefill_fwd, q, kv[:, None], indices, SCALE, 512, None, None, None)
+    decode = partial(operators.sparse_decode_fwd, q[:, None], kv, indices, None, None)
+    others = (None, None, None, 512, SCALE, None)
+    return partial(decode, *decode(None, None, *others)[-2:], *others)
 
-    def decode(*schedule: Any) -> Any:
-        return operators.sparse_decode_fwd(
-            q[:, None], kv, indices, None, None, *schedule, None, None, None, 512, SCALE, None
-        )
 
-    schedule = decode(None, None)[-2:]
-    return lambda: decode(*schedule)[0][:, 0, : layer.heads]
+def beside_flash_mla(layer: Layer) -> list[Case]:
+    def unpadded(results: Sequence[torch.Tensor]) -> torch.Tensor:
+        return results[0].flatten(0, -3)[:, : layer.heads]
+
+    return [
+        Case(str(layer), benchmark.OURS, partial(forward, layer), compare=True),
+        Case(str(layer), "FlashMLA", partial(flash_mla, layer), compare=True, comparable=unpadded),
+    ]
 
 
 @contextlib.contextmanager
@@ -52,11 +65,7 @@ def deterministic() -> Iterator[None]:
 
 
 def cases() -> list[Case]:
-    result = [
-        Case(str(layer), name, partial(prepare, layer), compare=True)
-        for layer in PREFILL + DECODING
-        for name, prepare in ((benchmark.OURS, forward), ("FlashMLA", flash_mla))
-    ]
+    result = [case for layer in PREFILL + DECODING for case in beside_flash_mla(layer)]
     for layer in PREFILL[:2]:
         ours = Case(f"{layer}, with backward", benchmark.OURS, partial(forward_and_backward, layer), _FEW_REPEATS)
         result += [ours, replace(ours, contender="deterministic", context=deterministic)]
@@ -78,5 +87,11 @@ def cases() -> list[Case]:
     return result
 
 
+def drawn(seed: int, count: int) -> list[Case]:
+    """Times are in us."""
+    calls = [case for layer in draw_layers(seed, count) for case in beside_flash_mla(layer)]
+    return benchmark.eager_and_gpu(calls, seconds=0.2)
+
+
 if __name__ == "__main__":
-    benchmark.main(cases(), Path(__file__).parent / "results" / "sparse")
+    benchmark.main(cases(), Path(__file__).parent / "results" / "sparse", draw=drawn, summarize=True)

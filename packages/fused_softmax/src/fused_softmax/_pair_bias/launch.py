@@ -9,11 +9,12 @@ from torch import Tensor
 
 from .._common.gluon import has_gluon
 from .._common.interpreter import check_interpreter
-from .._common.recorder import Recorder
+from .._common.recorder import ALIGNMENT, Recorder
 from .._common.sizes import padded_width
+from .._common.strides import suits_tma
 from . import tuning
 from .inputs import Inputs, mask_of_rows
-from .launch_batch import Batch, count_bias_tiles, suits_tma
+from .launch_batch import Batch, count_bias_tiles
 
 
 def forward(recorder: Recorder, *arguments: Any) -> None:
@@ -67,6 +68,7 @@ def _problem(recorder: Recorder, inputs: Inputs, tiled: Sequence[Tensor]) -> tun
         and pair_bias is not None
         and q.shape[-4] > 1
         and q.shape[:-1].numel() * k.shape[-2] >= device.multiprocessors * tuning.FEWEST_PIPELINED_LOGITS
+        and q.shape[-1] * q.itemsize % ALIGNMENT == 0
         and all(map(suits_tma, (q, k, v, *tiled)))
     )
     return tuning.Problem(q.dtype, padded_width(q.shape[-1]), pipelined)

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._common.interpreter import is_interpreted
 from .._common.recorder import ALIGNMENT, Recorder
 from .._common.sizes import ceil_div, round_up
+from .._common.strides import used_strides
 from . import tuning
 from .inputs import Inputs
 from .kernels import pack_bias
@@ -142,7 +143,7 @@ class Batch:
         self._recorder.launch(function, batch * heads * programs_per_head, *arguments, **options)
 
     def _views_and_config(self, *tensors: Tensor) -> tuple[list[Any], Config]:
-        views = [View._make((x, *_used_strides(x)[:4], x.stride(4))) for x in tensors]
+        views = [View._make((x, *used_strides(x))) for x in tensors]
         alignment = math.gcd(8, *[stride for view in views for stride in view[1:5]])
         q, additive = self._inputs.q, self._inputs.mask_bias is not None
         return views, Config(64, 64, q.shape[4], self._problem.width, alignment, self._precision(), additive)
@@ -156,19 +157,12 @@ class Batch:
         return "bf16x6" if self._recorder.device.has_bf16 and not is_interpreted() else "ieee"
 
 
-def suits_tma(tensor: Tensor) -> bool:
-    """Whether each token's features are a whole number of aligned runs of 16 bytes, and no axis is broadcast."""
-    strides = [tensor.stride(axis) for axis in range(tensor.ndim - 1) if tensor.shape[axis] > 1]
-    offsets = [tensor.data_ptr(), *[each * tensor.itemsize for each in (*strides, tensor.shape[-1])]]
-    return tensor.stride(-1) == 1 and all(strides) and math.gcd(ALIGNMENT, *offsets) == ALIGNMENT
-
-
 def _descriptor(tensor: Tensor, rows: int, columns: int) -> Any:
     from triton.experimental.gluon.language import NVMMASharedLayout
     from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
     layout = NVMMASharedLayout(min(columns * tensor.itemsize, 128), 8 * tensor.itemsize, rank=tensor.ndim)
-    strides, block = [stride or ALIGNMENT for stride in _used_strides(tensor)], [1] * (tensor.ndim - 2)
+    strides, block = [stride or ALIGNMENT for stride in used_strides(tensor)], [1] * (tensor.ndim - 2)
     return TensorDescriptor(tensor, list(tensor.shape), strides, [*block, rows, columns], layout)
 
 
@@ -176,8 +170,3 @@ def _descriptor(tensor: Tensor, rows: int, columns: int) -> Any:
 def _find_kernel(name: str, suffix: str = "") -> Any:
     """Gluon is imported only if it is used."""
     return pkgutil.resolve_name(f"{__package__}.kernels.{name}{suffix}:{name}_kernel{suffix}")
-
-
-def _used_strides(tensor: Tensor) -> list[int]:
-    """The stride of an axis of size 1 is arbitrary, and must not spoil the alignment or select another variant."""
-    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]

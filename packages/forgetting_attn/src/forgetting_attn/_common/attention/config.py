@@ -15,6 +15,7 @@ from ..device import DeviceInfo
 from ..gluon import has_gluon
 from ..interpreter import is_interpreted
 from ..sizes import ceil_div, padded_width
+from ..strides import suits_tma, used_strides
 
 RESIDENT_TOKENS = 128
 """The tokens that one job of a Hopper kernel holds."""
@@ -201,22 +202,3 @@ def pipelined_columns(size: int) -> int:
 def part_width(columns: int) -> int:
     """Of the buffers in shared memory that hold so many `pipelined_columns`."""
     return columns if columns in (128, 256) else 64
-
-
-def used_strides(tensor: Tensor) -> tuple[int, int, int, int]:
-    # The stride of an axis of size 1 is arbitrary, and must not spoil the alignment or select another variant.
-    batch, tokens, heads, _ = tensor.shape
-    batch_stride, token_stride, head_stride, feature_stride = tensor.stride()
-    return batch_stride * (batch > 1), token_stride * (tokens > 1), head_stride * (heads > 1), feature_stride
-
-
-def suits_tma(tensor: Tensor) -> bool:
-    *outer, inner = tensor.stride()
-    return (
-        inner == 1
-        and tensor.data_ptr() % 16 == 0
-        and all(
-            size == 1 or (stride > 0 and stride * tensor.itemsize % 16 == 0)
-            for size, stride in zip(tensor.shape, outer, strict=False)
-        )
-    )

@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..recorder import ALIGNMENT, Recorder
 from ..sizes import ceil_div, padded_width, round_up
+from ..strides import suits_tma, used_strides
 from .config import (
     RESIDENT_TOKENS,
     Config,
@@ -29,8 +30,6 @@ from .config import (
     make_config,
     part_width,
     pipelined_columns,
-    suits_tma,
-    used_strides,
 )
 from .early_start import launch_early
 from .schedule import BY_CLAIMS, IN_ROTATION, ONLY_MARKED, Schedule
