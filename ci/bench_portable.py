@@ -1,5 +1,7 @@
 """Times every function beside PyTorch, with the kernels and tiles that a consumer card gets. Times are in ms.
 
+`pruned_share` and `prepare_schedule` are left out, since PyTorch has no such step.
+
 On Hopper neither side then uses its warpgroup matmuls for attention: SDPA is held to the backends that older cards run.
 """
 
@@ -14,7 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import fp8_index
 import rotary
-from forgetting_attn import forgetting_attn_decode, parallel_forgetting_attn
+from forgetting_attn import count_forgotten, forgetting_attn_decode, parallel_forgetting_attn
 from fused_softmax import fused_softmax, pair_bias_attention
 from kernel_shared import benchmark, gpu_ms
 from kernel_shared.measure import Case, Prepare
@@ -87,6 +89,12 @@ def _decoding(function: Callable[..., Any], gates: tuple[float, float] | None) -
     return Rivals(partial(function, **BATCH._replace(gates=gates).arguments("cuda")), pytorch)
 
 
+def _forgotten() -> Rivals:
+    step = BATCH._replace(gates=(-0.1, -0.01)).arguments("cuda")
+    count = partial(count_forgotten, logit_bound=128**0.5, key_heads=BATCH.heads[1], block_table=step["block_table"])
+    return _beside_reference(count, step["g_cache"], step["cache_seqlens"])
+
+
 def _softmax() -> Rivals:
     mask = torch.rand(1, 256, 256, device="cuda") > 0.1
     hiding = torch.where(mask, 0, -1e9).bfloat16()[:, :, None, None]
@@ -102,7 +110,7 @@ def _triangle() -> Rivals:
     return Rivals(ours, lambda q, k, v, bias: _sdpa(q, k, v, attn_mask=bias), inputs)
 
 
-def _scores(requests: int, queries: int) -> Rivals:
+def _scores(requests: int, queries: int, function: Callable[..., Any] = fp8_index.fp8_index) -> Rivals:
     rows, pages, e4m3 = requests * queries, requests * 128, torch.float8_e4m3fn
     tensors = (
         *(_random(rows, 64, 128).to(e4m3), _random(rows, 64).float()),
@@ -110,7 +118,26 @@ def _scores(requests: int, queries: int) -> Rivals:
         *(torch.arange(requests + 1).cuda() * queries, torch.full((requests,), 8192).cuda()),
         torch.randperm(pages).cuda().view(requests, -1),
     )
-    return _beside_reference(partial(fp8_index.fp8_index, *tensors, max_q_seqlen=queries, causal=True))
+    return _beside_reference(partial(function, *tensors, max_q_seqlen=queries, causal=True))
+
+
+def _queries() -> Rivals:
+    prepare = partial(fp8_index.prepare_queries, hadamard=True, ue8m0=True)
+    return _beside_reference(prepare, _random(8192, 64, 128), _random(8192, 64), *_random(2, 8192, 32))
+
+
+def _keys(*, prepared: bool) -> Rivals:
+    k, slots = _random(8192, 128), torch.randperm(8192).cuda()
+    cache = _random(128, 64, 128).to(torch.float8_e4m3fn), _random(128, 64).float()
+    if prepared:
+        return _beside_reference(fp8_index.write_cache, k, *cache, slots)
+    prepare = partial(fp8_index.prepare_keys, hadamard=True, ue8m0=True)
+    return _beside_reference(prepare, k, *_random(2, 128), *_random(2, 8192, 32), *cache, slots)
+
+
+def _latents() -> Rivals:
+    parts, cache = _random(8192, 576).split(512, 1), fp8_cache(_random(8192, 576))
+    return _beside_reference(fp8_index.write_latent_cache, *parts, cache, torch.randperm(8192).cuda())
 
 
 def _topk() -> Rivals:
@@ -127,6 +154,12 @@ def _sparse(queries: int, *, fp8: bool = False) -> Rivals:
     return _beside_reference(attend, _random(queries, 16, 576), fp8_cache(kv) if fp8 else kv)
 
 
+def _target() -> Rivals:
+    inputs = _random(512, 16, 576), _random(32768, 576), _picks(512)
+    lse = fp8_index.sparse_attention(*inputs, 0.07, return_lse=True)[1]
+    return _beside_reference(partial(fp8_index.attention_target, scale=0.07), *inputs, lse)
+
+
 def _loss() -> Rivals:
     keys, indices = _random(32768, 128), _picks(512)
     loss = partial(fp8_index.indexer_loss, indices=indices, target=_random(512, 2048).float().softmax(1))
@@ -138,6 +171,11 @@ def _rotation(*, norm: bool) -> Rivals:
     if norm:
         return _beside_reference(partial(rotary.rms_norm_rotary, q, k, weight, weight, cos, sin))
     return _beside_reference(partial(rotary.apply_rotary_pos_emb, q, k, cos, sin))
+
+
+def _positions() -> Rivals:
+    rotate = partial(rotary.rotary_embedding, head_size=128, cos_sin_cache=_random(16384, 128))
+    return _beside_reference(rotate, torch.randperm(16384).cuda(), _random(16384, 32, 128), _random(16384, 8, 128))
 
 
 TRAINED: dict[str, Callable[[], Rivals]] = {
@@ -155,10 +193,19 @@ TRAINED: dict[str, Callable[[], Rivals]] = {
 SERVED: dict[str, Callable[[], Rivals]] = {
     "paged_attention: B=32, T=8192, 32/8 heads of 128": partial(_decoding, paged_attention, None),
     "forgetting_attn_decode: B=32, T=8192, 32/8 heads of 128": partial(_decoding, forgetting_attn_decode, (-0.001, 0)),
+    "count_forgotten: B=32, T=8192, 32/8 heads, fast gates": _forgotten,
+    "attention_target: 512 queries, 16 heads, k=2048": _target,
     "sparse_attention: 64 queries, 16 heads, k=2048, FP8 cache": partial(_sparse, 64, fp8=True),
     "fp8_index: 64 requests, 8192 keys": partial(_scores, 64, 1),
     "fp8_index: 1024 queries, 8192 keys": partial(_scores, 1, 1024),
+    "fp8_index_topk: 1024 queries, 8192 keys": partial(_scores, 1, 1024, partial(fp8_index.fp8_index_topk, k=2048)),
     "topk: 1024 rows of 32768, k=2048": _topk,
+    "quantize: T=8192, 64 heads": lambda: _beside_reference(fp8_index.quantize, _random(8192, 64, 128)),
+    "prepare_queries: T=8192, 64 heads": _queries,
+    "prepare_keys: T=8192": partial(_keys, prepared=False),
+    "write_cache: T=8192": partial(_keys, prepared=True),
+    "write_latent_cache: T=8192, FP8": _latents,
+    "rotary_embedding: T=16384, 32/8 heads of 128": _positions,
     "apply_rotary_pos_emb: T=16384, 32/8 heads of 128": partial(_rotation, norm=False),
     "rms_norm_rotary: T=16384, 32/8 heads of 128": partial(_rotation, norm=True),
 }

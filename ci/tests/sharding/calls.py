@@ -1,6 +1,8 @@
 """Calls of the public functions, each with placements for some of its arguments. The other tensors stay plain."""
 
+from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch.distributed.tensor import Partial, Replicate, Shard
@@ -8,6 +10,7 @@ from torch.distributed.tensor import Partial, Replicate, Shard
 from forgetting_attn import parallel_forgetting_attn
 from fp8_index import attention_target, indexer_loss, sparse_attention
 from fused_softmax import fused_softmax, pair_bias_attention
+from fused_softmax.integrations import cuequivariance
 from padded_attn import packed_attention, padded_attention
 from rotary import apply_rotary_pos_emb, rms_norm_rotary, rotary_embedding
 
@@ -59,6 +62,11 @@ def cached(query):
     return arguments | {"head_size": 16, "cos_sin_cache": torch.randn(20, 8), "is_neox": False}
 
 
+def triangle_attention(backend=None, **arguments):
+    with mock.patch.object(cuequivariance, "pair_bias_attention", partial(pair_bias_attention, backend=backend)):
+        return cuequivariance.triangle_attention(**arguments)
+
+
 def accepted():
     """Batches of 3 are uneven on two ranks, and one of 1 leaves a rank nothing."""
     padded = qkv() | {"key_mask": mask(3, 9), "query_mask": mask(3, 9), "causal": True, "return_lse": True}
@@ -74,6 +82,7 @@ def accepted():
     }
     x = leaf(3, 4, 7)
     pairs = {name: leaf(2, 2, 2, 5, 8) for name in "qkv"} | {"bias": leaf(2, 1, 2, 5, 5), "mask": mask(2, 2, 5)}
+    prefixes = pairs | {"mask": None, "kv_lengths": torch.tensor([3, 0, 5, 1]).view(2, 2, 1, 1, 1)}
     sparse = selection() | {"value_size": 32, "sinks": leaf(4), "return_lse": True}
     target = selection() | {"lse": torch.randn(3, 4) + 3}
     heads = {"q": leaf(3, 5, 4, 16), "k": leaf(3, 5, 1, 16)}
@@ -99,6 +108,8 @@ def accepted():
         "pair bias by batch": Call(pair_bias_attention, pairs, each(S0, "q k v bias"), (S0,)),
         "pair bias by rows": Call(pair_bias_attention, pairs, each(S1) | {"bias": R}, (S1,)),
         "pair bias by heads": Call(pair_bias_attention, pairs, each(S2, "q k v bias"), (S2,)),
+        "prefixes by rows": Call(triangle_attention, prefixes, each(S1, "q k v kv_lengths") | {"bias": R}, (S1,)),
+        "prefixes by heads": Call(triangle_attention, prefixes, each(S2, "q k v bias"), (S2,)),
         "sparse by queries": Call(sparse_attention, sparse, {"q": S0, "kv": R, "sinks": R}, (S0, S0)),
         "sparse by heads": Call(sparse_attention, sparse, {"q": S1, "kv": R, "sinks": S0}, (S1, S1)),
         "target by queries": Call(attention_target, target, {"q": S0, "kv": R}, (S0,)),

@@ -13,7 +13,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 import pytest
 import torch
 import torch.distributed as dist
-from calls import S0, S2, Call, P, R, accepted, each, mask, qkv, refused
+from calls import S0, S2, Call, P, R, accepted, each, mask, qkv, refused, triangle_attention
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -95,6 +95,8 @@ def check_every_argument_is_handed_on(call, mesh):
     """A function calls itself on the shards, and could leave out an argument."""
     module = sys.modules[call.function.__module__]
     if module.__name__.startswith("padded_attn"):  # It hands on its records whole.
+        return
+    if call.function is triangle_attention:  # It leaves that to `pair_bias_attention`.
         return
     signature, given = inspect.signature(call.function), set()
 

@@ -150,6 +150,15 @@ def test_an_engines_decoding(device, make_batch, assert_scores_close, engine):
     assert scores.stride() == (80, 1)
 
 
+def test_a_shim_takes_vllms_limit_on_multiprocessors(device):
+    shim = {}
+    exec("from fp8_index.integrations.deep_gemm import *", shim)
+    shim["set_num_sms"](112)
+    assert shim["get_num_sms"]() == device_info(device).multiprocessors
+    with pytest.raises(ValueError, match="num_sms"):
+        shim["set_num_sms"](0)
+
+
 def test_the_reference_pads_its_rows_too(device):
     assert fp8_mqa_logits(*flat_arguments(device, [0, 0], [5, 5], 101), backend="reference").stride() == (104, 1)
 

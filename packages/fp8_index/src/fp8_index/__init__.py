@@ -1,4 +1,4 @@
-"""The FP8 indexer of DeepSeek sparse attention in Triton."""
+"""DeepSeek sparse attention in Triton: the FP8 indexer, its top-k, the attention, and their training."""
 
 from . import reference
 from .api import fp8_index, prepare_schedule

@@ -2,7 +2,6 @@
 
 from typing import Literal, overload
 
-import torch
 from torch import Tensor
 
 from . import reference
@@ -163,7 +162,7 @@ def prepare_schedule(
     if call is None:
         checks.check_prepare_schedule(cu_seqlen_q, k_seqlens, options)
         if not uses_triton(backend, k_seqlens.device):
-            return k_seqlens.new_empty((0, 3), dtype=torch.int32)
+            return reference.prepare_schedule(cu_seqlen_q, k_seqlens, heads, max_q_seqlen)
         call = ops.PREPARE_SCHEDULE.prepare(key, tensors, options)
     schedule: Tensor = call(*tensors)[0]
     return schedule

@@ -13,8 +13,8 @@ from ._loss.reference import indexer_loss
 from ._prepare.checks import check_keys, check_queries
 from ._prepare.ops import KeyOptions, QueryOptions
 from ._prepare.rotation import rotate
-from ._score.checks import check_scoring, score_width
-from ._score.ops import Options
+from ._score.checks import check_prepare_schedule, check_scoring, score_width
+from ._score.ops import Options, ScheduleOptions
 from ._sparse.cache_format import GROUP_SIZE
 from ._sparse.reference import attention_target, sparse_attention
 from ._topk.checks import check_score_and_select, check_topk, check_workspace
@@ -27,6 +27,7 @@ __all__ = [
     "indexer_loss",
     "prepare_keys",
     "prepare_queries",
+    "prepare_schedule",
     "quantize",
     "sparse_attention",
     "topk",
@@ -100,6 +101,12 @@ def fp8_index(
     width = score_width(max_k_seqlen, k_cache, block_offset)
     scores = _score(q, q_s, k_cache, k_s_cache, block_offset, request, seen, width)
     return (scores, seen.int()) if return_row_k_seqlens else scores
+
+
+def prepare_schedule(cu_seqlen_q: Tensor, k_seqlens: Tensor, heads: int, max_q_seqlen: int = 1) -> Tensor:
+    """See `fp8_index.prepare_schedule`. The reference shares out no work, so its schedule is empty."""
+    check_prepare_schedule(cu_seqlen_q, k_seqlens, ScheduleOptions(heads, max_q_seqlen))
+    return k_seqlens.new_empty((0, 3), dtype=torch.int32)
 
 
 def topk(scores: Tensor, k: int, lengths: Tensor | None = None, *, out: Tensor | None = None) -> Tensor:

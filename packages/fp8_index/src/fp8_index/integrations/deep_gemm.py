@@ -23,6 +23,7 @@ __all__ = [
     "fp8_paged_mqa_logits",
     "get_num_sms",
     "get_paged_mqa_logits_metadata",
+    "set_num_sms",
 ]
 
 _WIDTH_MULTIPLE = 4
@@ -166,6 +167,11 @@ def get_num_sms() -> int:
     """The current GPU's number of multiprocessors, or 1 without a GPU."""
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     return device_info(device).multiprocessors
+
+
+def set_num_sms(num_sms: int) -> None:
+    """Has no effect, since our kernels use every multiprocessor. vLLM calls it to leave some free for communication."""
+    check_int("num_sms", num_sms, 1)
 
 
 def get_paged_mqa_logits_metadata(context_lens: Tensor, block_kv: int, num_sms: int, indices: None = None) -> Tensor:

@@ -6,13 +6,15 @@ multiplication, which may not be installed.
 """
 
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._common.arguments import INDICES, check_shape, check_tensor
+from .._common.sharding import Axes, on_shards
+from .._pair_bias.axes import attention_axes
 from .._pair_bias.inputs import has_pairs_for_each_row
 from ..api import pair_bias_attention
 from ._patching import Patch
@@ -69,8 +71,10 @@ def triangle_attention(
         raise ValueError("pass either mask or kv_lengths, not both")
     check_tensor("kv_lengths", kv_lengths, INDICES, q.device)
     check_shape("kv_lengths", kv_lengths, "B, N, 1, 1, 1", (*q.shape[:-3], 1, 1, 1))
-    mask = torch.arange(k.shape[-2], device=q.device) < kv_lengths
-    return pair_bias_attention(q, k, v, bias, mask, scale=scale).where(kv_lengths > 0, 0)
+    keys = torch.arange(k.shape[-2], device=q.device)
+    mask = _elementwise(lambda kv_lengths: keys < kv_lengths, q, kv_lengths=kv_lengths)
+    out = pair_bias_attention(q, k, v, bias, mask, scale=scale)
+    return _elementwise(lambda out, kv_lengths: out.where(kv_lengths > 0, 0), q, out=out, kv_lengths=kv_lengths)
 
 
 def patch_boltz() -> None:
@@ -142,6 +146,13 @@ def _has_cuequivariance() -> bool:
 def _padded(x: Any) -> Any:
     """What is not a tensor passes through, for the checks to refuse."""
     return x[(None,) * (_RANK - x.ndim)] if isinstance(x, Tensor) and x.ndim < _RANK else x
+
+
+def _elementwise(function: Callable[..., Tensor], q: Tensor, **tensors: Tensor) -> Tensor:
+    """For tensors with q's axes. PyTorch's own operators refuse a mix of DTensors and plain tensors."""
+    (axes,) = attention_axes(q, None).results
+    result: Tensor = on_shards(function, Axes("triangle_attention", dict.fromkeys(tensors, axes), (axes,)), **tensors)
+    return result
 
 
 def _boltz_attention(q: Tensor, k: Tensor, v: Tensor, tri_bias: Tensor, mask: Tensor, scale: float) -> Tensor:
