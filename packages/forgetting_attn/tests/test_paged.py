@@ -52,6 +52,11 @@ def test_any_mix_of_requests(device, chunk_kernels, page_size):
     check(MIXED._replace(page_size=page_size).arguments(device))
 
 
+@pytest.mark.parametrize("sizes", [(192, 128), (256, 256)])
+def test_wide_heads(device, chunk_kernels, sizes):
+    check(Gated([330, 9], [140, 1], (2, 1), sizes).arguments(device), window_size=250)
+
+
 def test_a_window_starts_and_missing_pages(device, chunk_kernels):
     step = Gated([620, 400], 70, (2, 2), dtype=torch.bfloat16).arguments(device)
     step["block_table"][1, 9] = 10**6
@@ -93,7 +98,7 @@ def test_compile_with_dynamic_shapes(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [64, 128])
+@pytest.mark.parametrize("size", [64, 128, 256])
 def test_a_long_chunk_equals_the_training_kernel(device, size):
     step = Gated([9000], 3000, (8, 2), (size, size), 64, torch.bfloat16, gates=(-0.002, 0)).arguments(device)
     k, v, g = (step[f"{x}_cache"][step["block_table"]].flatten(1, 2)[:, :9000].float() for x in "kvg")

@@ -184,8 +184,8 @@ def _send_job(
         columns, masked = start + loader_range(STEP), (index < leading) | (index >= keys.tiles - trailing)
         if g is not None:
             gates, followers = _exact(next_gates), columns + 1 - STEP
-            counted = (followers > keys.oldest) & (followers <= last)
-            next_gates = load_gates(g, pool, request.number, head, followers, counted, True)
+            following = (followers > keys.oldest) & (followers <= last)
+            next_gates = load_gates(g, pool, request.number, head, followers, following, True)
             sums = passed + gl.associative_scan(gates, 0, _add, reverse=True)
             passed += gl.sum(gates, 0)
             if masked:
