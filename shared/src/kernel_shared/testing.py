@@ -74,6 +74,8 @@ def imitate_consumer_card() -> None:
     They take its kernels and tiles, decode FP8 in software, and multiply without Hopper's warpgroup instructions.
     """
     os.environ["DISABLE_MMA_V3"] = "1"
+    # A compiled graph holds sizes that follow from the tiles, and Inductor tells its GPUs apart only by name.
+    torch.compiler.config.cache_key_tag = "consumer card"
     for device in _copies_of("device"):
         vars(device)["DeviceInfo"] = _as_consumer_card
         device.device_info.cache_clear()
@@ -254,6 +256,9 @@ def vendored(package: ModuleType, folder: Path) -> ModuleType:
     sys.path.insert(0, str(folder))
     try:
         importlib.invalidate_caches()
-        return importlib.import_module(f"{parent.name}.renamed")
+        copy = importlib.import_module(f"{parent.name}.renamed")
     finally:
         sys.path.remove(str(folder))
+    if any(device.DeviceInfo is _as_consumer_card for device in _copies_of("device")):
+        imitate_consumer_card()
+    return copy
