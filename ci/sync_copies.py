@@ -15,7 +15,7 @@ CARRIED_ONLY_BY = {
     "attention/heads.py": _WITH_HOPPER_KERNELS,
     **{f"attention/{name}.py": (*_ATTENTION, "fp8_index") for name in _SOFTMAX},
     "attention": _ATTENTION,
-    "copies.py": (*_ATTENTION, "fused_softmax"),
+    "copies.py": _WITH_HOPPER_KERNELS,
     "gluon.py": _WITH_HOPPER_KERNELS,
     "layouts.py": _WITH_HOPPER_KERNELS,
     "rings.py": _WITH_HOPPER_KERNELS,

@@ -291,7 +291,7 @@ def install() -> None:
     vars(hopper).update(fence_async_shared=fence_model.fence, warpgroup_mma=_matmul, warpgroup_mma_wait=_await_matmuls)
     vars(hopper.mbarrier).update(MBarrierLayout=_nothing, init=_init, arrive=_arrive, expect=_expect, wait=_wait)
     vars(hopper.tma).update(async_load=_async_load, async_store=_async_store, store_wait=_await_stores)
-    vars(hopper.async_copy).update(async_copy_global_to_shared=_async_copy, mbarrier_arrive=_arrive_after_copies)
+    vars(hopper.async_copy).update(async_load=_async_copy, mbarrier_arrive=_arrive_after_copies)
     hopper.tma.async_atomic_add = functools.partial(_async_store, add=True)
     host.TensorDescriptor = _Descriptor
     tl.dtype.layout = None

@@ -1,5 +1,5 @@
 # A copy of shared/src/kernel_shared/copied/copies.py. Edit that file and run `nox -s sync`.
-"""The TMA unit's operations, under one name for every Triton release that the kernels support."""
+"""Asynchronous copies, under one name for every Triton release that the kernels support."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia.hopper import tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, tma
 
 
 @builtin
@@ -20,6 +20,8 @@ def _async_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = 
 async_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 async_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 async_add = getattr(tma, "async_atomic_add", None) or _async_add
+# Not the TMA unit's: each thread copies from pointers of its own.
+async_gather = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
 
 @gluon.jit

@@ -2,8 +2,8 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
+from ..._common.copies import async_gather
 from ..._common.rings import publish, publish_copies, wait_free
 from .operands import (
     GROUP_SIZE,
@@ -38,7 +38,7 @@ def _copy(tokens: Tokens, count: gl.tensor, rows: gl.tensor, live: gl.tensor) ->
     parts = parts_of(tokens, count)
     for part in gl.static_range(len(parts)):
         pointers = _features(rows, part * HALF, parts[part].shape[1])
-        async_copy.async_copy_global_to_shared(parts[part], pointers, live[:, None])
+        async_gather(parts[part], pointers, live[:, None])
     publish_copies(tokens.ring, count)
 
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from ..._common.copies import async_load
+from ..._common.copies import async_gather, async_load
 from ..._common.rings import buffer, publish_copies, stage, wait_free
 from .stages_sm90 import TILE, Stages, Work, bias_buffer, count_steps, load_stops, place_of_row, vector_buffer
 from .tiles import HIDDEN, Place, View, padded, token_addresses
@@ -89,7 +89,7 @@ def copy_vectors(
     lower = _vector_start(vector, pair.places[0], tokens, OF_KEYS) + pair.firsts[0]
     upper = _vector_start(vector, pair.places[1], tokens, OF_KEYS) + pair.firsts[1]
     pointers = gl.where(lanes < TILE, lower + lanes, upper + (lanes - TILE))
-    async_copy.async_copy_global_to_shared(vector_buffer(stages, count, SLOT), pointers)
+    async_gather(vector_buffer(stages, count, SLOT), pointers)
 
 
 @gluon.jit
@@ -101,7 +101,7 @@ def _copy_real_keys(
     for index in gl.static_range(2):
         place, first = pair.places[index], pair.firsts[index]
         pointers, mask = token_addresses(view, place, first, tokens, features, real[index], CONFIG)
-        async_copy.async_copy_global_to_shared(buffer(stages.ring, count, 2 * SLOT + index), pointers, mask)
+        async_gather(buffer(stages.ring, count, 2 * SLOT + index), pointers, mask)
 
 
 @gluon.jit
