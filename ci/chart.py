@@ -14,7 +14,7 @@ CHART = ROOT / "docs" / "speed.svg"
 _GPU_FILE = "nvidia-h100-80gb-hbm3.json"
 _FOLDERS = ("", "options", "topk", "sparse", "pair_bias", "eager", "training", "flux")
 _NOT_PEERS = ("ours", "copy", "deterministic")
-_TICKS = (0.0625, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32)
+_TICKS = (0.0625, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 32, 64)
 _WIDTH, _LEFT, _RIGHT, _TOP, _ROW = 860, 330, 835, 64, 19
 _FONT = 'font-family="sans-serif" font-size="12"'
 _AHEAD, _BEHIND, _GREY = "#1a6fb5", "#c8551b", "#d8d8d8"
