@@ -76,6 +76,8 @@ def _sparse_layer(package: Any, every_row: bool) -> None:
             (out.sum() + loss.sum()).backward(retain_graph=True)
     if every_row:
         package.sparse_attention(q[:, :16], kv, indices, 1.0)
+        for pool in (kv, torch.empty(9, 656, dtype=torch.uint8)):
+            package.sparse_attention(q, pool, indices[:, :2], 1.0, sinks=_leaf(128)).sum().backward()
 
 
 def _with_a_schedule(package: Any, q: Tensor, cache: Tensor, scales: Tensor) -> None:
@@ -122,6 +124,9 @@ def _fused_softmax(package: Any, every_row: bool) -> None:
             [torch.empty(999, 1, 1, 99), _leaf(4, 99, 99, dtype=torch.float32)],
         )
         package.pair_bias_attention(x, x, x, biases).sum().backward()
+        if every_row:
+            few = x[:, :, :2]
+            package.pair_bias_attention(x, few, few, [bias[..., :2] for bias in biases]).sum().backward()
 
 
 def _padded_attn(package: Any, every_row: bool) -> None:
@@ -129,7 +134,7 @@ def _padded_attn(package: Any, every_row: bool) -> None:
     shapes = [(2, 2048, 2048, 2, True), (2, 1, 2048, 2, False), (10, 2048, 2048, 8, True)]
     if every_row:
         shapes += [(16, 512, 512, 2, True), (2, 192, 192, 2, True), (64, 32, 4096, 2, False)]
-        shapes += [(2, 96, 96, 2, False), (8, 2048, 77, 8, False)]
+        shapes += [(2, 96, 96, 2, False), (8, 2048, 77, 8, False), (2, 192, 4, 2, True)]
     for (dtype, size, value_size), shape in itertools.product(_attention_forms(every_row, 64), shapes):
         batch, queries, keys, key_heads, trains = shape
         q, k = _leaf(batch, queries, 8, size, dtype=dtype), _leaf(batch, keys, key_heads, size, dtype=dtype)

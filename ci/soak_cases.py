@@ -208,9 +208,9 @@ def _sparse(queries: int, heads: int, picks: int, *, fp8: bool = False) -> parti
     return partial(fp8_index.sparse_attention, q, fp8_cache(kv) if fp8 else kv.to(_BF16), indices, 0.05)
 
 
-def _sparse_training(gap: int) -> Call:
+def _sparse_training(gap: int, picks: int = 100) -> Call:
     """A gap between the keys selects the portable kernels."""
-    q, kv, indices, scale = _sparse(140, 32, 100).args
+    q, kv, indices, scale = _sparse(140, 32, picks).args
     kv = torch.nn.functional.pad(kv, (0, gap))[:, :576]
     of_indexer = torch.randn(140, 32, 128, dtype=_BF16), kv[:, :128], torch.randn(140, 32) / 64
 
@@ -297,6 +297,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "sparse attention, few heads": partial(_sparse, 16, 16, 512, fp8=True),
         "sparse training": partial(_sparse_training, 0),
         "sparse training, portable": partial(_sparse_training, 8),
+        "sparse training, few keys": partial(_sparse_training, 0, 6),
         "top-k of short rows": partial(_topk, 512, 4096, 512),
         "top-k of a few long rows": partial(_topk, 8, 131072, 2048),
         "top-k of many long rows": partial(_topk, 600, 20000, 512),
@@ -313,6 +314,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "pair bias": partial(_pair_bias, _BF16, 140, 259, 32),
         "pair bias, many short jobs": partial(_pair_bias, _BF16, 999, 99, 16),
         "pair bias, heads of 48": partial(_pair_bias, _BF16, 230, 200, 48),
+        "pair bias, few keys": partial(_pair_bias, _BF16, 999, 6, 32),
         "pair bias, float32": partial(_pair_bias, torch.float32, 32, 99, 24),
     },
     "padded_attn": {
@@ -322,6 +324,7 @@ CASES: dict[str, dict[str, Callable[[], Call]]] = {
         "holes, heads of 128": partial(_padded_with_holes, 128),
         "decoding": _padded_decode,
         "a short text": partial(_padded, _FP16, 256, 77, 64),
+        "few keys": partial(_padded_split, 8192, 6, 4),
         "split, 24 queries": partial(_padded_split, 24, 8192, 4),
         "split, 256 queries": partial(_padded_split, 256, 8192, 4),
         "split heads and queries": partial(_padded_split, 2048, 256, 4),

@@ -15,6 +15,7 @@ CARRIED_ONLY_BY = {
     "attention/heads.py": _WITH_HOPPER_KERNELS,
     **{f"attention/{name}.py": (*_ATTENTION, "fp8_index") for name in _SOFTMAX},
     "attention": _ATTENTION,
+    "cancellation.py": ("fp8_index", "fused_softmax", "padded_attn"),
     "copies.py": _WITH_HOPPER_KERNELS,
     "gluon.py": _WITH_HOPPER_KERNELS,
     "layouts.py": _WITH_HOPPER_KERNELS,

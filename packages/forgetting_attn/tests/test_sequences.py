@@ -16,6 +16,11 @@ def test_windows(make_inputs, check, window):
     check(make_inputs(keys=330, heads=(1, 1)), window_size=window, atol=1e-5)
 
 
+def test_a_window_of_one_gives_the_gates_no_gradient(make_inputs, check):
+    *_, dg = check(make_inputs(keys=150, heads=(1, 1), dtype=torch.float32), window_size=1, atol=1e-5)
+    assert not dg.any()
+
+
 @pytest.mark.parametrize(
     ("queries", "keys", "window"),
     [(1, 300, None), (70, 400, None), (128, 384, None), (200, 530, None), (140, 600, 300), (5, 300, 20)],

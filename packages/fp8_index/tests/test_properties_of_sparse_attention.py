@@ -46,9 +46,8 @@ def test_sparse_attention_and_its_target(draws, device):
         run(reference.sparse_attention, *in_float64(q, kv)),
     )
     for name, got, wanted in zip(("out", "dq", "dkv"), actual, expected, strict=False):
-        # Where a query sees one key, its gradient cancels to zero. If all do, only the output's rounding is left.
-        left = scale * value_size**0.5 / 2 if len(kv) == 1 and name == "dq" else 1 / 16
-        assert_close(got, wanted, atol=torch.finfo(dtype).eps * left, name=name)
+        # Where a query sees one key, its gradient cancels to zero.
+        assert_close(got, wanted, atol=torch.finfo(dtype).eps / 16, name=name)
     lse = sparse_attention(q, kv, indices, scale, **options, return_lse=True, backend="triton")[1]
     target = attention_target(q, kv, indices, lse, scale, backend="triton")
     assert_close(target, reference.attention_target(*in_float64(q, kv), indices, lse, scale), rms=RMS_FLOOR[dtype])

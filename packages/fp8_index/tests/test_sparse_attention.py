@@ -130,6 +130,19 @@ def test_the_hopper_kernels_gradients(make_inputs, device, monkeypatch, launched
     assert {"grad_q_kernel_sm90", "grad_kv_kernel_sm90"} <= set(launched)
 
 
+@pytest.mark.parametrize(("keys", "picks"), [(3, 40), (90, 8)])
+def test_gradients_that_cancel(make_inputs, device, keys, picks):
+    """The values are large and alike, so the output's rounding swamps the differences that dq comes from."""
+    q, kv, indices = make_inputs(keys=keys, picks=picks, dtype=torch.bfloat16)
+    q[..., :32], kv[:, :32] = 0, 8 + kv[:, :32] / 8
+    grad = torch.randn_like(q[..., :32])
+    attend = partial(small, indices=indices, backend="triton")
+    dq = output_and_grads(attend, (q, kv), grad)[1]
+    expected = output_and_grads(partial(attend, backend="reference"), (q.double(), kv.double()), grad)[1]
+    assert_close(dq[..., 32:], expected[..., 32:])
+    check_gradients(*make_inputs(keys=keys, picks=picks), torch.randn(5, device=device))
+
+
 def test_gradients_at_the_size_of_real_models_and_from_an_fp8_cache(make_inputs):
     q, kv, indices = make_inputs(2, 16, 576, 40, 33, torch.bfloat16)
     check_gradients(q, testing.scrambled(kv), indices, value_size=512)

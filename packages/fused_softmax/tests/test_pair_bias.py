@@ -63,6 +63,15 @@ def random_mask(inputs, share=0.7):
     return torch.rand(*rows, keys, device=inputs[1].device) < share
 
 
+@pytest.mark.parametrize(("keys", "size"), [(2, 32), (8, 32), (100, 2)])
+def test_gradients_that_cancel(make_inputs, monkeypatch, keys, size):
+    """The values are alike, so the output's rounding is as large as the differences that the gradients come from."""
+    monkeypatch.setattr(tuning, "FEWEST_PIPELINED_LOGITS", 0)
+    q, k, v, bias = make_inputs(keys=keys, size=size, dtype=torch.bfloat16)
+    mask = random_mask((q, k)) | (torch.arange(keys, device=q.device) < 2)
+    check((q, k, 1 + v / 64, bias), mask)
+
+
 def test_the_reference_is_openfolds_formula(make_inputs):
     q, k, v, bias = inputs = make_inputs((2, 3), queries=5, keys=9, dtype=torch.float32)
     mask = random_mask(inputs)

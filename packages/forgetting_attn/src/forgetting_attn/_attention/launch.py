@@ -166,6 +166,9 @@ def backward(
             BLOCK_HEADS=GATE_HEADS,
             enable_fp_fusion=False,
         )
+    # Then no gate is in any logit, and the running sum holds nothing but rounding errors.
+    if options.window_size == 1:
+        recorder.run(Tensor.zero_, dg)
 
 
 def _launch_dq(

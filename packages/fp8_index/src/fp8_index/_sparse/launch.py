@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._common.attention.early_start import launch_early
 from .._common.attention.splits import STATISTICS, Partials
+from .._common.cancellation import needs_corrected_delta
 from .._common.gluon import has_gluon
 from .._common.interpreter import check_interpreter
 from .._common.recorder import ALIGNMENT, Recorder
@@ -93,8 +94,13 @@ def backward(recorder: Recorder, q: Tensor, kv: Tensor, sinks: Tensor | None, in
     sinks = None if sinks is None else recorder.contiguous(sinks)
     deltas, of_sinks = (None if x is None else recorder.empty(lse.shape, torch.float32) for x in (lse, sinks))
     config, blocks = call.tiled(tuning.BACKWARD)
+    corrected = needs_corrected_delta(q.dtype, min(call.sizes), options.value_size)
     recorder.launch(
-        deltas_kernel, blocks, as_view(out), grads, lse, recorder.contiguous(grad_lse), sinks, deltas, of_sinks, config
+        deltas_kernel,
+        blocks,
+        *(as_view(out), grads, lse, recorder.contiguous(grad_lse), sinks, deltas, of_sinks),
+        *(call.operands if corrected else None, *call.sizes, float(options.scale), config),
+        **_warps_and_stages(tuning.BACKWARD),
     )
     if of_sinks is not None:
         recorder.run(_add_up, grad_sinks, of_sinks)

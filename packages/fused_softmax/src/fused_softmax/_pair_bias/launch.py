@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._common.cancellation import needs_corrected_delta
 from .._common.gluon import has_gluon
 from .._common.interpreter import check_interpreter
 from .._common.recorder import ALIGNMENT, Recorder
@@ -71,7 +72,7 @@ def _problem(recorder: Recorder, inputs: Inputs, tiled: Sequence[Tensor]) -> tun
         and q.shape[-1] * q.itemsize % ALIGNMENT == 0
         and all(map(suits_tma, (q, k, v, *tiled)))
     )
-    return tuning.Problem(q.dtype, padded_width(q.shape[-1]), pipelined)
+    return tuning.Problem(q.dtype, padded_width(q.shape[-1]), pipelined, needs_corrected_delta(q.dtype, *v.shape[-2:]))
 
 
 def _empty_sums(recorder: Recorder, inputs: Inputs, problem: tuning.Problem) -> Tensor:

@@ -137,6 +137,7 @@ class Batch:
             function, options = _find_kernel(kernel.name, "_sm90"), {"num_warps": 4, "maxnreg": _FIRST_REGISTERS}
         else:
             config = config._replace(block_queries=row.block_queries, block_keys=row.block_keys)
+            config = config._replace(corrects_delta=kernel is _GRAD_Q and self._problem.corrects_delta)
             function, options = _find_kernel(kernel.name), {"num_warps": row.warps, "num_stages": row.stages}
         sizes = (rows, heads, queries, keys, self._scale, *([splits] if splits else []))
         arguments = (*views, *others, bias, self._masks, self._stops, *sizes, config)

@@ -42,6 +42,8 @@ class Problem(NamedTuple):
     width: int
     pipelined: bool
     """Whether the Hopper kernels can run it, and it is large enough to fill their jobs."""
+    corrects_delta: bool
+    """Only the portable kernel of the queries' gradient can."""
 
 
 FEWEST_PIPELINED_LOGITS = 2**18
@@ -78,7 +80,7 @@ def select_attend(problem: Problem) -> Row:
 
 
 def select_grad_q(problem: Problem) -> Row:
-    return _select(problem, PIPELINED_BACKWARD, GRAD_Q)
+    return _select(problem, {} if problem.corrects_delta else PIPELINED_BACKWARD, GRAD_Q)
 
 
 def select_grad_kv(problem: Problem) -> Row:

@@ -28,6 +28,7 @@ from .inputs import Inputs, Options, as_batches
 from .kernels import fused_dq
 from .kernels.combine import combine_kernel
 from .kernels.row_data import PADDING, ROW_FIELDS
+from .launch_delta_correction import correct_delta, gradients_cancel
 from .launch_gradients_of_options import launch_grad_bias, launch_grad_sinks
 from .launch_pass import Pass, begin_pass, uses_workspace
 from .option_arguments import describe_call
@@ -156,6 +157,8 @@ def _backward(
     row_length = round_up(problem.queries, PADDING.value)
     row_data = recorder.empty((problem.batch * problem.heads, ROW_FIELDS.value, row_length), torch.float32)
     this_pass = begin_pass(recorder, problem, inputs, options, workspace, row_data)
+    if gradients_cancel(problem, gradients.bias):
+        grad_lse = correct_delta(this_pass, (q, grad_out, k, v, out), lse, grad_lse)
 
     block_keys, block_queries = block_sizes(row, keys_resident=True)
     launch_dkdv = partial(

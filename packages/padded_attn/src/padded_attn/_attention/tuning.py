@@ -72,6 +72,8 @@ FEW_ROWS = {
     128: Tiles(block_queries=16, block_keys=64, warps=4, stages=3),
     256: Tiles(block_queries=16, block_keys=32, warps=4, stages=3),
 }
+# On any GPU. It mostly has a few keys, and so is bound by memory.
+CORRECT_DELTA = Tiles(block_queries=64, block_keys=16, warps=4, stages=1)
 # A brief call reads a mask of up to this many tokens in every program, which saves the launch that lists its tiles.
 LONGEST_UNLISTED = 2048
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,

@@ -30,6 +30,8 @@ class Config(NamedTuple):
     precision: str
     additive: bool
     """Whether a key that is not hidden can have a mask bias."""
+    corrects_delta: bool = False
+    """See `_common/cancellation.py`."""
     # The fields of a `Pipeline`, for the Hopper kernels.
     step: int = 0
     stages: int = 0

@@ -39,7 +39,10 @@ def is_real(mask: Mask | None, batch: tl.tensor, tokens: tl.tensor, length: tl.t
     real = tokens < length
     if mask is not None:
         row = mask.pointer + batch.to(tl.int64) * (mask.batch_stride_times_16 >> 4)
-        real = tl.load(row + tokens.to(tl.int64) * mask.token_stride, real, 0) != 0
+        # The branch hides the load from matmuls that depend on it. Outside Hopper, Triton would take a mask of bytes
+        # for an 8-bit operand, and lay the matmuls out differently, so that the mask's dtype changed the rounding.
+        if length > 0:
+            real = tl.load(row + tokens.to(tl.int64) * mask.token_stride, real, 0) != 0
     return real
 
 
