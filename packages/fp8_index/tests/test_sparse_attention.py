@@ -143,6 +143,16 @@ def test_gradients_that_cancel(make_inputs, device, keys, picks):
     check_gradients(*make_inputs(keys=keys, picks=picks), torch.randn(5, device=device))
 
 
+@pytest.mark.parametrize("picks", [4, 40])
+def test_huge_sinks_leave_no_gradient(make_inputs, device, picks):
+    q, kv, indices = make_inputs(heads=16, picks=picks, dtype=torch.bfloat16)
+    inputs = q, kv, 1e9 * (1 + torch.rand(16, device=device))
+    results = output_and_grads(
+        lambda q, kv, sinks: small(q, kv, indices, sinks=sinks, backend="triton"), inputs, q[..., :32]
+    )
+    assert not any(result.any() for result in results)
+
+
 def test_gradients_at_the_size_of_real_models_and_from_an_fp8_cache(make_inputs):
     q, kv, indices = make_inputs(2, 16, 576, 40, 33, torch.bfloat16)
     check_gradients(q, testing.scrambled(kv), indices, value_size=512)

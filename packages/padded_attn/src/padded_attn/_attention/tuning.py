@@ -22,6 +22,7 @@ from .._common.attention.tables import (
     suits_hopper_float32,
     suits_pipeline,
 )
+from .._common.cancellation import FEW_KEYS
 from .._common.sizes import round_up
 
 # Five matmuls instead of seven. The jobs of a head follow one another, which takes long jobs and many to pay off.
@@ -78,7 +79,7 @@ CORRECT_DELTA = Tiles(block_queries=64, block_keys=16, warps=4, stages=1)
 LONGEST_UNLISTED = 2048
 # Between them, these select every kernel that some length selects. A first call compiles for them in this order,
 # which starts the slowest first.
-TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 128, 96, 65, 64, 1)
+TYPICAL_LENGTHS = (2**17, 2304, 2048, 1152, 1024, 256, 129, 128, 96, 65, 64, FEW_KEYS, 1)
 
 
 def select_forward(problem: Problem) -> Tiles | Pipeline:

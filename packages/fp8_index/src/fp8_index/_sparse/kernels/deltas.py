@@ -43,7 +43,9 @@ def deltas_kernel(
     )
     outs = load_features(out, locate_heads(out, query, heads), exists, 0, CONFIG.value_size, CONFIG.value_width)
     delta = tl.sum(grads.to(tl.float32) * outs.to(tl.float32), 1)
-    sink_weight = 0.0 if sinks is None else tl.exp(tl.load(sinks + heads, exists).to(tl.float32) - shift)
+    sink_weight = 0.0
+    if sinks is not None:  # The lse can round to below a huge sink.
+        sink_weight = tl.exp(tl.minimum(tl.load(sinks + heads, exists).to(tl.float32) - shift, 0.0))
     if operands is not None:
         # With the exact delta, a row of dS would add up to zero. A sink counts as a key whose dP is zero.
         q, pool, indices = operands
