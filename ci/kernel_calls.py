@@ -139,7 +139,8 @@ def _padded_attn(package: Any, every_row: bool) -> None:
         batch, queries, keys, key_heads, trains = shape
         q, k = _leaf(batch, queries, 8, size, dtype=dtype), _leaf(batch, keys, key_heads, size, dtype=dtype)
         mask = torch.empty(batch, keys, dtype=torch.bool)
-        out = package.padded_attention(q, k, k[..., :value_size], mask, query_mask=mask if trains else None)
+        query_mask = mask if trains and queries == keys else None
+        out = package.padded_attention(q, k, k[..., :value_size], mask, query_mask=query_mask)
         if trains:
             out.sum().backward()
         if every_row or shape == shapes[0]:

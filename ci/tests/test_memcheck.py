@@ -21,6 +21,7 @@ def test_hopper_kernels_are_expected_only_on_hopper():
         "tile_lists",
         "forward",
         "combine",
+        "correct_delta",
         "backward_dq",
         "backward_dkdv",
         "sum_splits",

@@ -203,8 +203,8 @@ def test_the_rows_of_the_bias_gradient_are_split(make_inputs, monkeypatch):
 
 
 def test_the_ending_node_and_leading_axes_that_do_not_merge(make_inputs, kernels):
-    tokens = [x.transpose(0, 1).transpose(2, 4) for x in make_inputs((2, 2, 3), 1, 3, 3, 8)[:3]]
-    bias = make_inputs((2, 1, 3), 1, 3, 3)[3].mT
+    tokens = [x.transpose(0, 1).transpose(2, 4) for x in make_inputs((2, 2, 9), 1, 9, 9, 8)[:3]]
+    bias = make_inputs((2, 1, 9), 1, 9, 9)[3].mT
     check([*tokens, bias], random_mask(tokens).mT.float())
 
 
@@ -344,4 +344,5 @@ def test_new_lengths_compile_few_variants(make_inputs, tmp_path):
         for length in range(2, 300, 3):
             inputs = make_inputs((1, length), 4, length, length)
             output_and_grads(fresh.pair_bias_attention, inputs, inputs[0])
-    assert len(compiles) == 6 + 4 * testing.runs_hopper_kernels(inputs[0].device)
+    # Six portable kernels, and the one for dq again to correct the delta of a few keys.
+    assert len(compiles) == 7 + 4 * testing.runs_hopper_kernels(inputs[0].device)

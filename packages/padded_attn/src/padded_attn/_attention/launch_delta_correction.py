@@ -22,7 +22,7 @@ def gradients_cancel(problem: Problem, grad_bias: Tensor | None) -> bool:
 def correct_delta(this_pass: Pass, tensors: tuple[Tensor, ...], lse: Tensor, grad_lse: Tensor | None) -> Tensor:
     """`tensors` are q, grad_out, k, v and out. The result takes the place of `grad_lse`."""
     recorder, problem = this_pass.recorder, this_pass.problem
-    row, corrected = tuning.CORRECT_DELTA, recorder.empty(lse.shape, torch.float32)
+    row, corrected = tuning.select_correct_delta(problem), recorder.empty(lse.shape, torch.float32)
     launch_early(
         recorder,
         correct_delta_kernel,

@@ -73,7 +73,6 @@ FEW_ROWS = {
     128: Tiles(block_queries=16, block_keys=64, warps=4, stages=3),
     256: Tiles(block_queries=16, block_keys=32, warps=4, stages=3),
 }
-# On any GPU. It mostly has a few keys, and so is bound by memory.
 CORRECT_DELTA = Tiles(block_queries=64, block_keys=16, warps=4, stages=1)
 # A brief call reads a mask of up to this many tokens in every program, which saves the launch that lists its tiles.
 LONGEST_UNLISTED = 2048
@@ -136,6 +135,11 @@ def select_backward_dkdv(problem: Problem) -> Tiles | Pipeline:
     ):
         pipelined = FUSED_BACKWARD
     return select_row(problem, pipelined, HOPPER_BACKWARD_DKDV, HOPPER_FLOAT32_BACKWARD_DKDV)
+
+
+def select_correct_delta(_problem: Problem) -> Tiles:
+    """It mostly has a few keys, and so is bound by memory on any GPU."""
+    return CORRECT_DELTA
 
 
 def select_grad_bias(problem: Problem) -> Tiles:
