@@ -12,6 +12,7 @@ from fp8_index import attention_target, indexer_loss, sparse_attention
 from fused_softmax import fused_softmax, pair_bias_attention
 from fused_softmax.integrations import cuequivariance
 from padded_attn import packed_attention, padded_attention
+from padded_attn.integrations import flash_attn
 from rotary import apply_rotary_pos_emb, rms_norm_rotary, rotary_embedding
 
 R, P = Replicate(), Partial()
@@ -67,12 +68,19 @@ def triangle_attention(backend=None, **arguments):
         return cuequivariance.triangle_attention(**arguments)
 
 
+def flash_attention(backend=None, **arguments):
+    with mock.patch.object(flash_attn, "padded_attention", partial(padded_attention, backend=backend)):
+        return flash_attn.flash_attn_func(**arguments, return_attn_probs=True)[:2]
+
+
 def accepted():
     """Batches of 3 are uneven on two ranks, and one of 1 leaves a rank nothing."""
     padded = qkv() | {"key_mask": mask(3, 9), "query_mask": mask(3, 9), "causal": True, "return_lse": True}
     options = qkv(2) | {"key_mask": mask(2, 1, 1, 9), "sinks": leaf(2), "bias": leaf(2, 9, 9), "softcap": 3.0}
     options |= {"segment_ids": torch.arange(18).view(2, 9) // 4, "window": (3, 1)}
     packed = {name: leaf(9, 4, 16) for name in "qkv"} | {"cu_seqlens_q": torch.tensor([0, 4, 9]), "sinks": leaf(4)}
+    alibi = qkv() | {"alibi_slopes": torch.rand(2), "causal": True}
+    two_sided = qkv() | {"alibi_slopes": torch.rand(3, 2)}
     gated = qkv(2) | {"g": (-torch.rand(2, 9, 2)).requires_grad_(), "seq_start": torch.tensor([0, 5])}
     softmax = {
         "input": leaf(3, 2, 4, 5, 7),
@@ -100,6 +108,10 @@ def accepted():
         "options by batch": Call(padded_attention, options, each(S0) | each(R, "sinks bias"), (S0,)),
         "options by heads": Call(padded_attention, options, each(S2) | {"sinks": R, "bias": S0}, (S2,)),
         "packed by heads": Call(packed_attention, packed | {"return_lse": True}, each(S1) | {"sinks": S0}, (S1, S1)),
+        "ALiBi by heads": Call(flash_attention, alibi, each(S2) | {"alibi_slopes": S0}, (S2, S1)),
+        "ALiBi, replicated slopes": Call(flash_attention, alibi, each(S0) | {"alibi_slopes": R}, (S0, S0)),
+        "ALiBi, plain slopes": Call(flash_attention, alibi, each(S2), (S2, S1)),
+        "two-sided ALiBi by batch": Call(flash_attention, two_sided, each(S0, "q k v alibi_slopes"), (S0, S0)),
         "forgetting by batch": Call(parallel_forgetting_attn, gated, each(S0, "q k v g"), (S0,)),
         "forgetting by heads": Call(parallel_forgetting_attn, gated, each(S2) | {"g": R}, (S2,)),
         "softmax by batch": Call(fused_softmax, softmax, {"input": S0, "bias": R}, (S0,)),

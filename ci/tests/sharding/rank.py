@@ -13,7 +13,7 @@ os.environ["TRITON_INTERPRET"] = "1"
 import pytest
 import torch
 import torch.distributed as dist
-from calls import S0, S2, Call, P, R, accepted, each, mask, qkv, refused, triangle_attention
+from calls import S0, S2, Call, P, R, accepted, each, flash_attention, mask, qkv, refused, triangle_attention
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -96,7 +96,7 @@ def check_every_argument_is_handed_on(call, mesh):
     module = sys.modules[call.function.__module__]
     if module.__name__.startswith("padded_attn"):  # It hands on its records whole.
         return
-    if call.function is triangle_attention:  # It leaves that to `pair_bias_attention`.
+    if call.function in (flash_attention, triangle_attention):  # They leave that to the function that they wrap.
         return
     signature, given = inspect.signature(call.function), set()
 

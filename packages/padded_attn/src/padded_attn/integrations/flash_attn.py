@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._common.arguments import FLOATS, INDICES, check_shape, check_tensor
 from .._common.dispatch import needs_grad
+from .._common.sharding import is_sharded
 from ..api import packed_attention, padded_attention, paged_attention
 from ._flash_conventions import as_flash_lse, as_softcap, as_window, hides_later_keys
 from ._flash_kvcache import flash_attn_with_kvcache
@@ -48,7 +49,7 @@ def flash_attn_func(
     if not return_attn_probs:
         return padded_attention(q, k, v, bias=bias, **options)
     out, lse = padded_attention(q, k, v, bias=bias, return_lse=True, **options)
-    return _with_lse(out, lse if row_offset is None else lse + row_offset)
+    return _with_lse(out, lse if row_offset is None else lse + _beside(lse, row_offset))
 
 
 def flash_attn_varlen_func(
@@ -213,11 +214,22 @@ def _alibi(slopes: Tensor, q: Tensor, k: Tensor, causal: bool) -> tuple[Tensor, 
     # As in FlashAttention, the slopes get no gradient.
     slopes = torch.atleast_2d(slopes.detach().to(torch.promote_types(q.dtype, torch.float32)))
     # Positions count back from the last token, where queries and keys align.
-    rows, columns = (torch.arange(1 - count, 1, device=q.device, dtype=slopes.dtype) for count in (queries, keys))
+    rows, columns = (
+        _beside(slopes, torch.arange(1 - count, 1, device=q.device, dtype=slopes.dtype)) for count in (queries, keys)
+    )
     if causal:
         # No key follows its query, so the distance splits into the key's part and a constant that softmax cancels.
         return slopes[:, :, None, None] * columns, slopes[:, None, :] * -rows[:, None]
     return slopes[:, :, None, None] * -(rows[:, None] - columns).abs(), None
+
+
+def _beside(other: Any, x: Tensor) -> Tensor:
+    """`x`, replicated on `other`'s mesh if only that is a DTensor. PyTorch's operators refuse to mix the two kinds."""
+    if is_sharded(x) or not is_sharded(other):
+        return x
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(x, other.device_mesh)
 
 
 def _with_lse(out: Tensor, lse: Tensor) -> tuple[Tensor, Tensor, Tensor]:
