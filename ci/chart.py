@@ -40,7 +40,8 @@ def _peers(package: str) -> dict[str, list[Dot]]:
         for workload, times in _times(package, folder).items():
             for peer, time in times.items():
                 if time and not peer.startswith(_NOT_PEERS) and "MiB" not in workload:
-                    peers.setdefault(peer, []).append(Dot(workload, time / times["ours"]))
+                    label = f"{peer}, whole model" if folder == "training" else peer
+                    peers.setdefault(label, []).append(Dot(workload, time / times["ours"]))
     return peers
 
 

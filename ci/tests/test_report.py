@@ -32,7 +32,8 @@ def test_the_chart_reads_eager_loops_and_training_steps(monkeypatch, tmp_path):
         file = tmp_path / "packages/rotary/benchmarks/results" / folder / chart._GPU_FILE
         file.parent.mkdir(parents=True)
         file.write_text(json.dumps({"times": {folder: {"ours": 1.0, "peer": 2.0, "missing": None}}}))
-    assert chart._peers("rotary") == {"peer": [chart.Dot("eager", 2.0), chart.Dot("training", 2.0)]}
+    rows = {"peer": [chart.Dot("eager", 2.0)], "peer, whole model": [chart.Dot("training", 2.0)]}
+    assert chart._peers("rotary") == rows
 
 
 def test_the_chart_shows_the_everyday_shapes():
