@@ -194,3 +194,21 @@ def test_cuda_graphs(small, monkeypatch, family, use_async_batching):
     prompts = draw_prompts(3, 29, 1, 10, 17)
     check(small(family), prompts, new_tokens=12, use_cuda_graph=True, use_async_batching=use_async_batching, **PADDING)
     assert replays
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("use_cuda_graph", [False, True])
+@pytest.mark.parametrize("family", ["Llama", "Gemma2"])
+def test_buffers_that_a_busy_gpu_clears_late(small, monkeypatch, family, use_cuda_graph):
+    torch.use_deterministic_algorithms(False)
+    buffers = transformers.generation.continuous_batching.input_outputs.ContinuousBatchingIOs
+    clear = buffers._reset_static_tensors
+
+    def clear_late(self, full_reset=False):
+        if self.device.type == "cuda":
+            torch.cuda._sleep(200_000_000)
+        clear(self, full_reset)
+
+    monkeypatch.setattr(buffers, "_reset_static_tensors", clear_late)
+    prompts = draw_prompts(3, 29, 1, 10, 17)
+    check(small(family), prompts, new_tokens=12, use_cuda_graph=use_cuda_graph, use_async_batching=True, **PADDING)

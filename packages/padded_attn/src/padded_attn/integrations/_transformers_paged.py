@@ -10,6 +10,7 @@
 Under CUDA graphs a batch is padded with empty requests, and with tokens that belong to none.
 """
 
+from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
@@ -120,6 +121,7 @@ def treat_like_flash_attention(name: str, paged_name: str) -> None:
     """Make continuous batching keep the attention `name`, and hand it block tables. It has no hook for either."""
     try:
         from transformers.generation.continuous_batching import ContinuousBatchingManager, initialization
+        from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
 
         switch = ContinuousBatchingManager.switch_to_cb_friendly_attn
         limit_block_tables = initialization.ensure_decode_fast_path_is_available
@@ -145,3 +147,22 @@ def treat_like_flash_attention(name: str, paged_name: str) -> None:
     switch_or_keep.keeps = name  # type: ignore[attr-defined]
     ContinuousBatchingManager.switch_to_cb_friendly_attn = switch_or_keep
     initialization.ensure_decode_fast_path_is_available = limit_or_allow
+    for clears_buffers in ("__init__", "reset"):
+        method = getattr(ContinuousBatchProcessor, clears_buffers)
+        setattr(ContinuousBatchProcessor, clears_buffers, _waiting_for_the_gpu(method, paged_name))
+
+
+def _waiting_for_the_gpu(method: Callable[..., None], paged_name: str) -> Callable[..., None]:
+    """transformers clears its buffers on the current stream, and then uses them on others that do not wait for it.
+
+    On a busy GPU, the clearing would land on the first batch. An attention that needs no mask, as ours, is exposed to
+    that by default, since transformers then batches asynchronously.
+    """
+
+    @wraps(method)
+    def waiting(processor: Any, *arguments: Any, **keywords: Any) -> None:
+        method(processor, *arguments, **keywords)
+        if processor.config._attn_implementation == paged_name and processor.model_device.type == "cuda":
+            torch.cuda.current_stream(processor.model_device).synchronize()
+
+    return waiting
