@@ -226,7 +226,9 @@ def peak_bytes(call: Callable[[], object]) -> int:
     gc.collect()
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    call()
+    # Autograd's own thread can outlast a backward pass, and would free its gradients during the next measurement.
+    with torch.autograd.set_multithreading_enabled(False):
+        call()
     return torch.cuda.max_memory_allocated() - before
 
 
